@@ -1,0 +1,92 @@
+# Every target first sets up what it lacks. To use another environment, one with no network for
+# example, pass PYTHON=/path/to/python: nothing is installed then.
+ifndef PYTHON
+PYTHON := .venv/bin/python
+ENVIRONMENT := .venv/installed
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+JOBS ?= $(shell nproc)
+export MAX_JOBS ?= $(JOBS)
+TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(TORCH)/include
+
+.PHONY: build emulation demo test test-cuda bench lint format check-cuda sanitized test-sanitized \
+	fuzz test-cmake clean
+
+build: $(ENVIRONMENT)
+	@$(PYTHON) setup.py --quiet build_ext --inplace
+
+.venv/installed: requirements-dev.txt
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet -r $<
+	touch $@
+
+emulation: $(ENVIRONMENT)
+	@$(EMULATION)
+
+demo: build
+	@PYTHONPATH=. $(PYTHON) examples/demo.py $(ARGS)
+
+# Test processes run side by side, so their idle threads must not spin.
+test: build emulation
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(if $(ENVIRONMENT),-n $(JOBS)) $(ARGS)
+
+test-cuda: build
+	$(PYTHON) -m pytest -q --devices cuda $(ARGS)
+
+bench: build
+	@$(PYTHON) -m benchmarks $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp csrc/cuda/*.cu test/emulation/*.cpp | xargs -P$(JOBS) -n1 \
+		build_support/tidy.sh $(TORCH)/include
+
+format: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check --fix-only --quiet
+	$(PYTHON) -m ruff format --quiet
+	@clang-format -i $(CXX_FILES)
+
+# Rebuilds with CUDA or fails, and makes a register spill an error.
+check-cuda: $(ENVIRONMENT)
+	@SPARSE_EXT_CUDA=1 SPARSE_EXT_FORBID_SPILLS=1 $(PYTHON) setup.py --quiet build_ext --inplace
+
+# The whole library under AddressSanitizer and UBSan, built by CMake, as a package of its own.
+SANITIZED := $(CURDIR)/build/sanitized
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
+CONFIGURE = cmake -G Ninja --log-level=ERROR -Wno-dev -DCMAKE_CXX_FLAGS="$(SANITIZERS)" \
+	-DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED="-O1"
+RUN_SANITIZED = cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive \
+	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+	SPARSE_EXT_EMULATION=$(CURDIR)/build/emulation-sanitized/libemulation.so \
+	$(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
+
+sanitized: build
+	@$(EMULATION) SANITIZE=1
+	@$(CONFIGURE) -S . -B $(SANITIZED)/cmake -DSPARSE_EXT_CUDA=OFF -DCMAKE_PREFIX_PATH=$(TORCH)
+	@cmake --build $(SANITIZED)/cmake -j$(JOBS)
+	@rm -rf $(SANITIZED)/torch_sparse_ext && cp -r torch_sparse_ext $(SANITIZED)/
+	@cp $(SANITIZED)/cmake/libsparse_ext.so $(SANITIZED)/torch_sparse_ext/_C.so
+
+test-sanitized: sanitized
+	$(RUN_SANITIZED) -m pytest -q $(if $(ENVIRONMENT),-n $(JOBS)) --capture=sys --hypothesis-profile=brief \
+		-m "not integration" $(CURDIR)/test $(ARGS)
+
+fuzz: sanitized
+	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test && $(RUN_SANITIZED) -m fuzz $(ARGS)
+
+# Installs the C++ package, and runs a program with no Python against it.
+test-cmake: sanitized
+	@cmake --install $(SANITIZED)/cmake --prefix $(SANITIZED)/prefix
+	@$(CONFIGURE) -S examples/libtorch -B $(SANITIZED)/example -DCMAKE_PREFIX_PATH="$(SANITIZED)/prefix;$(TORCH)"
+	@cmake --build $(SANITIZED)/example
+	ASAN_OPTIONS=detect_leaks=0 $(SANITIZED)/example/example
+
+clean:
+	rm -rf build dist *.egg-info torch_sparse_ext/_C.so torch_sparse_ext/_build.json

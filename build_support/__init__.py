@@ -1,0 +1,1 @@
+"""What setup.py, CMake and pip share about building the library."""

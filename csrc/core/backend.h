@@ -1,0 +1,23 @@
+// A device as operators see it: its kernels and its runtime.
+#pragma once
+
+#include <cstddef>
+
+#include "core/kernels.h"
+
+namespace sparse_ext {
+
+// Any function may be null.
+struct Backend {
+  const Kernels* kernels = nullptr;
+  Stream (*current_stream)(int device) = nullptr;
+  bool (*is_capturing)(Stream) = nullptr;
+  void (*on_host_wait)() = nullptr;
+  void (*on_allocate)(void* data, size_t bytes) = nullptr;
+};
+
+// Serves CPU tensors with another backend, or again with the built-in one if null. This is how
+// tests run the CUDA kernels under emulation, and kernels built with sanitizers.
+extern "C" SPARSE_API void sparse_ext_substitute_cpu_backend(const Backend* backend);
+
+}  // namespace sparse_ext

@@ -1,0 +1,95 @@
+// The seam between operators and devices: every kernel, over pointers and a stream.
+//
+// Operators check shapes and allocate. Kernels whose comment does not speak of checks trust their
+// indices, so operators run check_compressed first. Empty input launches nothing.
+#pragma once
+
+#include "core/tasks.h"
+
+namespace sparse_ext {
+
+using Stream = void*;
+
+struct PatternKernels {
+  // Checks that offsets rise from 0 to nse and, if given, that each line's plain indices rise
+  // strictly within the width.
+  void (*check_compressed)(Stream, const Compressed&);
+  // Checks that coordinates are in range and, with `sorted`, strictly in row-major order.
+  void (*check_coordinates)(Stream, const Coordinates&, bool sorted);
+  // Checks that the task's `out` and `order` are the transpose of its `in`.
+  void (*check_transpose)(Stream, const TransposeTask&);
+  // Between torch's (matrices, lines + 1) offsets and the stacked ones of `stacked`, whose
+  // matrices have equal NSEs. Both check that each matrix has its share.
+  void (*stack_offsets)(Stream, IndexArray batched, const Compressed& stacked);
+  void (*split_offsets)(Stream, const Compressed& stacked, IndexArray batched);
+  // Writes {total, largest per matrix} to zeroed `sizes`, from `per_matrix` starts a matrix.
+  void (*measure)(Stream, IndexArray starts, int64_t matrices, int64_t per_matrix, int64_t* sizes);
+  // Writes out.offsets from `segments` starts a line. With `padded`, each matrix gets an equal
+  // share of out.nse, which is checked to be enough.
+  void (*write_offsets)(Stream, IndexArray starts, int64_t segments, bool padded,
+                        const Compressed& out);
+  // Writes the padded out.plain, and each entry's new place.
+  void (*pad_plain)(Stream, const Compressed& in, const Compressed& out, int64_t* target);
+};
+
+struct KeyKernels {
+  int64_t chunk;  // Keys per chunk of SortedKeys.
+  // These three check COO coordinates against their sizes.
+  void (*write_keys)(Stream, const Placement&, const KeyMap&, int64_t* keys);
+  void (*reshape_to_coo)(Stream, const Placement&, const Divisor& unit, const PatternOutput&);
+  void (*reshape_lines)(Stream, const Compressed& in, const Compressed& out);
+  // Writes each chunk's number of entries, to be scanned, and entry_before.
+  void (*count_entries)(Stream, const SortedKeys&);
+  void (*offsets_from_keys)(Stream, const SortedKeys&, const Compressed& out);
+  // Writes the indices. When merging, it replaces each key by its unit's place in the values;
+  // otherwise it checks that a compressed result's keys rise strictly.
+  void (*indices_from_keys)(Stream, const SortedKeys&, const PatternOutput&);
+};
+
+struct ValueKernels {
+  void (*zero)(Stream, void* data, int64_t bytes);
+  // Between contiguous words and the byte positions of a Placement. Gather checks COO coordinates.
+  void (*gather)(Stream, const Placement&, int word_bytes, const char* dense, char* values);
+  void (*scatter)(Stream, const Placement&, int word_bytes, const char* values, char* dense);
+  // out[target[i]] += in[source[i]] into zeros, summed in the order of i. Checks both maps.
+  void (*merge)(Stream, const MoveTask&);
+  // Its adjoint, out[source[i]] = in[target[i]], with zeros elsewhere. Checks both maps, and that
+  // no source repeats, with `owner`: zeroed scratch, one per source.
+  void (*spread)(Stream, const MoveTask&, int64_t* owner);
+};
+
+struct ConversionKernels {
+  MarkLayout (*layout)(const BlockGrid&);
+  // Sets a bit for each block with a nonzero, and writes each segment's count.
+  void (*mark)(Stream, const BlockGrid&, uint64_t* bits, int64_t* counts);
+  void (*fill)(Stream, const BlockGrid&, const FillTask&);
+};
+
+struct ComputeKernels {
+  // Whether products of these blocks want strided operands whose rows are contiguous.
+  bool (*wants_contiguous_rows)(int64_t block_rows, int64_t block_columns);
+  void (*spmm)(Stream, const SpmmTask&);
+  void (*sddmm)(Stream, const SddmmTask&);
+  void (*reduce_rows)(Stream, const RowTask&);
+};
+
+// Where a device has none of these, operators use ATen's scan and sort, and the general route.
+struct ShortcutKernels {
+  void (*inclusive_scan)(Stream, int64_t* data, int64_t count);
+  // A stable sort in place of keys in [0, bound). `order` gets each key's former place.
+  void (*sort)(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound);
+  void (*transpose)(Stream, const TransposeTask&);
+  void (*count_blocks)(Stream, const BlockingTask&, int64_t* counts);
+  void (*fill_blocks)(Stream, const BlockingTask&);
+};
+
+struct Kernels {
+  PatternKernels patterns;
+  KeyKernels keys;
+  ValueKernels values;
+  ConversionKernels conversion;
+  ComputeKernels compute;
+  const ShortcutKernels* shortcuts;
+};
+
+}  // namespace sparse_ext

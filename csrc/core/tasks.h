@@ -1,0 +1,168 @@
+// The arguments of the larger kernels. Nothing here owns memory.
+#pragma once
+
+#include "core/pattern.h"
+#include "core/scalars.h"
+
+namespace sparse_ext {
+
+// A strided tensor seen as matrices of blocks. Strides and offsets are in bytes.
+struct BlockGrid {
+  const char* data = nullptr;
+  int64_t matrices = 0;
+  int64_t lines = 0;
+  int64_t width = 0;
+  IndexMap matrix;
+  int64_t line_stride = 0;
+  int64_t plain_stride = 0;
+  int64_t element_bytes = 0;
+  uint64_t nonzero_bits = 0;  // Those that make an element != 0, repeated to fill 8 bytes.
+
+  // A block as contiguous runs, in memory's order (to test it) and in the result's (to copy it).
+  IndexMap scan_runs;
+  int64_t scan_run_bytes = 0;
+  int scan_word_bytes = 1;  // Divides every run's address and length.
+  IndexMap copy_runs;
+  int64_t copy_run_bytes = 0;
+  int copy_word_bytes = 1;
+
+  SPARSE_HD int64_t entry_bytes() const { return copy_runs.count * copy_run_bytes; }
+
+  // Whether memory runs from line to line faster than along a line.
+  SPARSE_HD bool is_across() const {
+    return lines > 1 && (width == 1 || (line_stride != 0 && line_stride < plain_stride));
+  }
+};
+
+// How a device's conversion kernels lay out one bit per block, and count them.
+struct MarkLayout {
+  int64_t words = 0;          // 8-byte words of bits.
+  int64_t segments = 1;  // Counts per line.
+};
+
+struct FillTask {
+  const uint64_t* bits = nullptr;
+  const int64_t* starts = nullptr;  // The entries before each segment, without padding.
+  Compressed out;                   // Its offsets are already written.
+  char* values = nullptr;
+  bool* is_stored = nullptr;  // Per entry, false for a filler. Null without padding.
+};
+
+// key = storage(position) / unit, where positions come from a Placement.
+struct KeyMap {
+  IndexMap storage;
+  Divisor unit;
+};
+
+// Sorted keys. Those with the same key / units_per_entry make one entry.
+struct SortedKeys {
+  int64_t* keys = nullptr;
+  int64_t count = 0;
+  Divisor units_per_entry;
+  // With `merge` false, each key is an entry of its own, and the next two are null.
+  bool merge = false;
+  int64_t* entries_before = nullptr;  // Per chunk of keys, and one more.
+  int64_t* entry_before = nullptr;    // Per chunk: the entry of the key before it, or -1.
+};
+
+// Where a pattern's indices go: compressed.plain, or the rows of an int64 (dims, nse) array.
+struct PatternOutput {
+  bool is_coo = false;
+  Compressed compressed;
+  int64_t* coo = nullptr;
+  int64_t nse = 0;
+  int dims = 0;
+  Divisor size[kMaxCooDims];  // Compressed: size[0] is the width.
+};
+
+// Pairs (source[i], target[i]) of rows of `row_bytes`. A null map stands for 0, 1, 2, ...
+struct MoveTask {
+  const char* in = nullptr;
+  char* out = nullptr;
+  const int64_t* source = nullptr;  // A negative source is skipped.
+  const int64_t* target = nullptr;  // Never falls.
+  int64_t count = 0;
+  int64_t sources = 0;
+  int64_t targets = 0;
+  int64_t row_bytes = 0;
+  Element element = Element::Opaque;
+};
+
+// A batch of strided matrices. Strides are in elements.
+struct Matrices {
+  void* data = nullptr;
+  int64_t matrix_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+// out[b] = A[b % pattern.matrices] @ dense[b], where A is a stacked BSR matrix.
+struct SpmmTask {
+  Element element = Element::Float;
+  Compressed pattern;
+  int64_t block_rows = 1;
+  int64_t block_columns = 1;
+  Matrices values;                 // One matrix per block, together without gaps.
+  const int64_t* order = nullptr;  // Entry e has the block values[order[e]]; null for values[e].
+  Matrices dense;
+  Matrices out;
+  int64_t batch = 0;
+  int64_t columns = 0;
+};
+
+// out = scale * (x @ y_transposed^T) at the blocks of a stacked BSR pattern, or fill.
+struct SddmmTask {
+  Element element = Element::Float;
+  Compressed pattern;
+  int64_t block_rows = 1;
+  int64_t block_columns = 1;
+  Matrices x;
+  Matrices y_transposed;
+  int64_t depth = 0;
+  Constant scale;
+  Constant fill;
+  const bool* keep = nullptr;  // Shaped like out: false selects fill. Null keeps all.
+  void* out = nullptr;
+};
+
+enum class RowOperation {
+  Softmax,          // of a
+  SoftmaxBackward,  // b * (a - sum(a * b))
+  Sum,              // sum(a), at every place
+};
+
+// Values are contiguous (nse, outer, reduced, inner). A row is one line's entries and `reduced`.
+struct RowTask {
+  RowOperation operation = RowOperation::Softmax;
+  Element element = Element::Float;
+  Compressed pattern;  // Plain indices are not read.
+  int64_t outer = 1;
+  int64_t reduced = 1;
+  int64_t inner = 1;
+  const void* a = nullptr;
+  const void* b = nullptr;
+  void* out = nullptr;
+};
+
+// The same entries by the other axis. `out` has the input's lines and width swapped.
+struct TransposeTask {
+  Compressed in;
+  Compressed out;
+  int64_t* order = nullptr;  // The input's entry for each of the output's. May be null.
+  const char* values = nullptr;
+  char* out_values = nullptr;
+  int64_t entry_bytes = 0;
+};
+
+// Gathers the entries of a compressed matrix of single elements into blocks.
+struct BlockingTask {
+  Compressed in;
+  Compressed out;
+  int64_t block_lines = 1;
+  int64_t block_width = 1;
+  const char* values = nullptr;
+  char* out_values = nullptr;
+  int64_t element_bytes = 0;  // A word size.
+};
+
+}  // namespace sparse_ext

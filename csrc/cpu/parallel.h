@@ -1,0 +1,110 @@
+// Threads and scratch memory for CPU kernels.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "core/portability.h"
+
+namespace sparse_ext::cpu {
+
+// The threads worth using for work of `cost`, in units of about a nanosecond.
+int threads_for(double cost);
+
+void run_on_threads(int threads, void (*body)(const void* context, int thread), const void* context);
+
+// Calls f(thread) once for each thread in [0, threads), and rethrows the first exception.
+template <class F>
+void on_threads(int threads, const F& f) {
+  if (threads == 1) {
+    f(0);
+    return;
+  }
+  run_on_threads(
+      threads, [](const void* context, int thread) { (*static_cast<const F*>(context))(thread); },
+      &f);
+}
+
+// Hands out [0, count) to whichever thread is free.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count) : count_(count) {}
+
+  bool take(int64_t& task) {
+    task = __atomic_fetch_add(&next_, 1, __ATOMIC_RELAXED);
+    return task < count_;
+  }
+
+ private:
+  int64_t next_ = 0;
+  int64_t count_;
+};
+
+// Calls f(task) for each task in [0, count), whose total cost is `cost`.
+template <class F>
+void parallel_tasks(int64_t count, double cost, const F& f) {
+  TaskQueue queue(count);
+  on_threads(static_cast<int>(smaller<int64_t>(threads_for(cost), larger<int64_t>(count, 1))),
+             [&](int) {
+               for (int64_t task = 0; queue.take(task);) {
+                 f(task);
+               }
+             });
+}
+
+// Where part `part` begins when [0, count) is cut into `parts` nearly equal ones.
+inline int64_t part_begin(int64_t count, int64_t parts, int64_t part) {
+  return count / parts * part + smaller(count % parts, part);
+}
+
+// Calls f(begin, end) over a partition of [0, count), where each index costs `weight`. A few parts
+// per thread even out the load, and are long enough that threads fault in different pages.
+template <class F>
+void parallel_ranges(int64_t count, int64_t weight, const F& f) {
+  const double cost = static_cast<double>(count) * static_cast<double>(weight);
+  const int threads = threads_for(cost);
+  const int64_t parts = smaller<int64_t>(count, threads == 1 ? 1 : 4 * threads);
+  parallel_tasks(parts, cost, [&](int64_t task) {
+    // Tasks that run at the same time lie far apart.
+    const int64_t part = parts == 4 * threads ? task % threads * 4 + task / threads : task;
+    f(part_begin(count, parts, part), part_begin(count, parts, part + 1));
+  });
+}
+
+// From this size on, memory is aligned to huge pages and asks for them: first touch of small pages
+// costs several times more than most kernels.
+constexpr size_t kLargeAllocation = size_t{1} << 21;
+
+// Aligned to at least 64 bytes, and released with free(). Null if there is no memory.
+void* allocate_aligned(size_t bytes);
+
+// Uninitialized memory that only grows.
+template <class T>
+class Scratch {
+ public:
+  Scratch() = default;
+  explicit Scratch(int64_t count) { reserve(count); }
+
+  // Growing does not keep the contents.
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      const bool is_countable = count <= INT64_MAX / static_cast<int64_t>(sizeof(T));
+      data_.reset(is_countable ? static_cast<T*>(allocate_aligned(count * sizeof(T))) : nullptr);
+      SPARSE_REQUIRE(data_ != nullptr, "not enough memory", " for ", count, " scratch elements");
+      capacity_ = count;
+    }
+    return data();
+  }
+
+  T* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(T* data) const { std::free(data); }
+  };
+
+  std::unique_ptr<T, Free> data_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace sparse_ext::cpu

@@ -1,0 +1,151 @@
+// Dense @ dense at a pattern: packs y for a few matrices at a time, and splits their entries evenly.
+#include <algorithm>
+
+#include "cpu/kernels.h"
+#include "cpu/operands.h"
+
+namespace sparse_ext::cpu {
+namespace {
+
+constexpr int64_t kStripRows = 32;         // Rows of x packed at a time.
+constexpr int64_t kStretchElements = 8192;  // Results that wait in cache to be scaled and converted.
+
+template <class Stored>
+class Sampler {
+  using T = Accumulator<Stored>;
+  static constexpr bool kWidens = !std::is_same_v<Stored, T>;
+
+ public:
+  explicit Sampler(const SddmmTask& task)
+      : task_(task),
+        pattern_(task.pattern),
+        arithmetic_(simd::arithmetic<Stored>()),
+        area_(task.block_rows * task.block_columns),
+        uses_slabs_(area_ > 1 && 2 * task.block_columns >= arithmetic_.lanes) {}
+
+  void run() {
+    constexpr int64_t kBytesPerThread = 1 << 19;
+    const int64_t columns = pattern_.width * task_.block_columns;
+    const int64_t entry_cost = 2 + area_ * (task_.depth + 16) / (uses_slabs_ ? 64 : 32);
+    const int threads = threads_for(static_cast<double>(pattern_.nse) * static_cast<double>(entry_cost));
+    // Dots load every vector of y from cache, where a misaligned one costs double.
+    const bool is_aligned = (address_of(task_.y_transposed.data) | task_.y_transposed.row_stride * sizeof(T)) % 64 == 0;
+    const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * columns && task_.depth >= 64;
+    const bool in_place = !uses_slabs_ && is_usable_in_place<Stored>(task_.y_transposed, task_.depth) &&
+                          (is_aligned || !is_reused);
+    const int64_t y_bytes = columns * task_.depth * static_cast<int64_t>(sizeof(T));
+    const int64_t round = in_place || task_.y_transposed.matrix_stride == 0
+                              ? pattern_.matrices
+                              : larger<int64_t>(1, threads * kBytesPerThread / y_bytes);
+    for (int64_t first = 0; first < pattern_.matrices; first += round) {
+      const int64_t count = smaller(round, pattern_.matrices - first);
+      const int64_t begin = pattern_.offsets[first * pattern_.lines];
+      const int64_t entries = pattern_.offsets[(first + count) * pattern_.lines] - begin;
+      if (entries == 0) {
+        continue;
+      }
+      first_matrix_ = first;
+      y_ = in_place      ? task_.y_transposed
+           : uses_slabs_ ? pack_slabs(first, count)
+                         : pack_rows<Stored>(task_.y_transposed, first, count, columns, task_.depth, packed_y_);
+      parallel_ranges(entries, entry_cost, [&](int64_t from, int64_t to) { run_entries(begin + from, begin + to); });
+    }
+  }
+
+ private:
+  // Each row of the result is a slab: (depth, lanes) of one block column, with zeros past its end.
+  Matrices pack_slabs(int64_t first, int64_t count) {
+    const int64_t lanes = arithmetic_.lanes;
+    const int64_t per_block = ceil_div(task_.block_columns, lanes);
+    const int64_t slabs = pattern_.width * per_block;
+    const int64_t stride = (task_.depth | 1) * lanes;
+    const int64_t distinct = task_.y_transposed.matrix_stride == 0 ? 1 : count;
+    const Matrices to{packed_y_.reserve(distinct * slabs * stride), distinct == 1 ? 0 : slabs * stride, stride, 1};
+    // A stretch of the depth at a time, so that a row-major y is read in long runs.
+    constexpr int64_t kStretch = 32;
+    parallel_ranges(distinct * slabs, 1 + stride / 8, [&](int64_t begin, int64_t end) {
+      for (int64_t k = 0; k < task_.depth; k += kStretch) {
+        const int64_t depth = smaller(kStretch, task_.depth - k);
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t within = i % per_block * lanes;
+          const int64_t columns = smaller(lanes, task_.block_columns - within);
+          const int64_t column = i % slabs / per_block * task_.block_columns + within;
+          const auto from = tile_at<const Stored>(task_.y_transposed, first + i / slabs, column, k);
+          T* slab = packed_y_.data() + i * stride + k * lanes;
+          std::fill_n(slab, columns < lanes ? depth * lanes : 0, T{});
+          arithmetic_.widen({from.data, from.column_stride, from.row_stride}, {slab, lanes, 1}, depth, columns);
+        }
+      }
+    });
+    return to;
+  }
+
+  void run_entries(int64_t entry, int64_t end) const {
+    Scratch<T> packed_x;
+    Scratch<T> results;
+    const bool x_in_place = is_usable_in_place<Stored>(task_.x, task_.depth);
+    const int64_t stretch = ceil_div(kStretchElements, area_);
+    for (int64_t line = pattern_.line_of(entry); entry < end;) {
+      line = pattern_.line_of(entry, line);
+      const int64_t matrix = line / pattern_.lines;
+      const int64_t within = line % pattern_.lines;
+      const int64_t lines = smaller(ceil_div(kStripRows, task_.block_rows), pattern_.lines - within);
+      const auto source = tile_at<const Stored>(task_.x, matrix, within * task_.block_rows, 0);
+      simd::Tile<const T> x{reinterpret_cast<const T*>(source.data), source.row_stride, 1};
+      if (!x_in_place) {
+        const int64_t stride = packed_stride<T>(task_.depth);
+        const int64_t rows = lines * task_.block_rows;
+        arithmetic_.widen(source, {packed_x.reserve(rows * stride), stride, 1}, rows, task_.depth);
+        x = {packed_x.data(), stride, 1};
+      }
+      for (const int64_t stop = smaller(end, pattern_.offsets[line + lines]); entry < stop;) {
+        const int64_t count = smaller(stretch, stop - entry);
+        Stored* out = static_cast<Stored*>(task_.out) + entry * area_;
+        const simd::LineSample<T> sample{
+            .offsets = pattern_.offsets,
+            .plain = pattern_.plain,
+            .line = pattern_.line_of(entry, line),
+            .begin = entry,
+            .end = entry + count,
+            .block_rows = task_.block_rows,
+            .block_columns = task_.block_columns,
+            .depth = task_.depth,
+            .x = x.data + (pattern_.line_of(entry, line) - line) * task_.block_rows * x.row_stride,
+            .x_stride = x.row_stride,
+            .y = tile_at<const T>(y_, matrix - first_matrix_, 0, 0).data,
+            .y_stride = y_.row_stride,
+            .out = kWidens ? results.reserve(count * area_) : reinterpret_cast<T*>(out)};
+        (uses_slabs_ ? arithmetic_.sample_blocks : arithmetic_.sample_dots)(sample);
+        finish(sample.out, entry * area_, count * area_);
+        entry += count;
+      }
+    }
+  }
+
+  void finish(T* results, int64_t first, int64_t count) const {
+    if (task_.keep != nullptr || !task_.scale.is_one()) {
+      arithmetic_.scale_or_fill(results, count, task_.scale.as<T>(),
+                                task_.keep == nullptr ? nullptr : task_.keep + first, task_.fill.as<T>());
+    }
+    if constexpr (kWidens) {
+      narrow_run(results, static_cast<Stored*>(task_.out) + first, count);
+    }
+  }
+
+  const SddmmTask& task_;
+  const Compressed& pattern_;
+  const simd::Arithmetic<Stored>& arithmetic_;
+  int64_t area_;
+  bool uses_slabs_;
+  Scratch<T> packed_y_;
+  Matrices y_;  // Of T, for the matrices from first_matrix_ on.
+  int64_t first_matrix_ = 0;
+};
+
+}  // namespace
+
+void sddmm(Stream, const SddmmTask& task) {
+  with_number(task.element, [&](auto stored) { Sampler<decltype(stored)>(task).run(); });
+}
+
+}  // namespace sparse_ext::cpu

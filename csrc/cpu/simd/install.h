@@ -1,0 +1,40 @@
+// Fills a Routines table with this instruction set's loops, which all have internal linkage.
+#pragma once
+
+#include "cpu/simd/bits.h"
+#include "cpu/simd/copy.h"
+#include "cpu/simd/multiply.h"
+#include "cpu/simd/rows.h"
+#include "cpu/simd/sample.h"
+
+namespace sparse_ext::cpu::simd {
+namespace {
+
+template <class Stored, class T = Accumulator<Stored>>
+Arithmetic<Stored> make_arithmetic() {
+  Arithmetic<Stored> table{kLanes<T>,      copy_tile<Stored, T>, copy_tile<T, Stored>,
+                           multiply_lines<T>, sample_dots<T>,    sample_blocks<T>,
+                           scale_or_fill<T>,  nullptr};
+  if constexpr (std::is_floating_point_v<T>) {
+    table.reduce_line = reduce_line<T>;
+  }
+  return table;
+}
+
+template <class... Stored>
+void install_arithmetic(Routines& routines) {
+  ((std::get<Arithmetic<Stored>>(routines.arithmetic) = make_arithmetic<Stored>()), ...);
+}
+
+inline void install(Routines& routines, const char* name) {
+  routines.name = name;
+  routines.lines_are_valid = lines_are_valid;
+  routines.mark_nonzero = mark_nonzero;
+  routines.count_bits = count_bits;
+  routines.count_bit_columns = count_bit_columns;
+  routines.copy_runs = copy_runs;
+  install_arithmetic<float, double, c10::Half, c10::BFloat16>(routines);
+}
+
+}  // namespace
+}  // namespace sparse_ext::cpu::simd

@@ -1,0 +1,24 @@
+// Every header that the hot loops need. An instruction set's file includes this before it switches
+// the compiler's target, so that shared inline functions stay portable: the linker keeps just one
+// copy of each, for all callers.
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "cpu/simd/routines.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define SPARSE_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define SPARSE_BEGIN_TARGET(features) \
+  SPARSE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define SPARSE_END_TARGET SPARSE_PRAGMA(clang attribute pop)
+#else
+#define SPARSE_BEGIN_TARGET(features) SPARSE_PRAGMA(GCC push_options) SPARSE_PRAGMA(GCC target(features))
+#define SPARSE_END_TARGET SPARSE_PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,165 @@
+// Vectors of SPARSE_VECTOR_BYTES, on the compiler's vector extension. A complex vector has one lane.
+#pragma once
+
+#include "cpu/simd/prelude.h"
+
+namespace sparse_ext::cpu::simd {
+namespace {
+
+constexpr int kVectorBytes = SPARSE_VECTOR_BYTES;
+constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));  // NOLINT(modernize-use-using)
+};
+template <class T>
+struct VectorOf<Complex<T>, 1> {
+  using type = Complex<T>;
+};
+
+template <class T>
+constexpr int kLanes = kIsComplex<T> ? 1 : kVectorBytes / static_cast<int>(sizeof(T));
+template <class T>
+using Vec = typename VectorOf<T, kLanes<T>>::type;
+
+template <class T>
+SPARSE_HD Vec<T> load(const T* from) {
+  Vec<T> v;
+  std::memcpy(&v, from, sizeof(v));
+  return v;
+}
+
+template <class T>
+SPARSE_HD void store(T* to, Vec<T> v) {
+  std::memcpy(to, &v, sizeof(v));
+}
+
+template <class T>
+SPARSE_HD Vec<T> splat(T value) {
+  if constexpr (kIsComplex<T>) {
+    return value;
+  } else {
+    return value - Vec<T>{};  // Subtraction keeps the sign of a zero, and so compiles to nothing.
+  }
+}
+
+// a * b + c. The instruction is explicit, so that every loop rounds alike.
+template <class V>
+SPARSE_HD V multiply_add(V a, V b, V c) {
+#if SPARSE_VECTOR_BYTES > 16
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+#if SPARSE_VECTOR_BYTES == 64
+    return _mm512_fmadd_ps(a, b, c);
+  } else {
+    return _mm512_fmadd_pd(a, b, c);
+#else
+    return _mm256_fmadd_ps(a, b, c);
+  } else {
+    return _mm256_fmadd_pd(a, b, c);
+#endif
+  }
+#else
+  return a * b + c;
+#endif
+}
+
+// The first `count` lanes of a vector. Memory behind the others is never touched.
+template <class T>
+class FirstLanes {
+ public:
+#if SPARSE_VECTOR_BYTES == 64
+  SPARSE_HD explicit FirstLanes(int64_t count) : mask_((1U << count * sizeof(T) / 4) - 1) {}
+  SPARSE_HD Vec<T> load(const T* from, Vec<T> rest = Vec<T>{}) const {
+    return (Vec<T>)_mm512_mask_loadu_ps((__m512)rest, mask_, from);
+  }
+  SPARSE_HD void store(T* to, Vec<T> v) const { _mm512_mask_storeu_ps(to, mask_, (__m512)v); }
+
+ private:
+  __mmask16 mask_;
+#elif SPARSE_VECTOR_BYTES == 32
+  SPARSE_HD explicit FirstLanes(int64_t count)
+      : mask_(_mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count * sizeof(T) / 4)),
+                                 _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))) {}
+  SPARSE_HD Vec<T> load(const T* from) const {
+    return (Vec<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask_);
+  }
+  SPARSE_HD Vec<T> load(const T* from, Vec<T> rest) const {
+    return (Vec<T>)_mm256_blendv_ps((__m256)rest, (__m256)load(from), (__m256)mask_);
+  }
+  SPARSE_HD void store(T* to, Vec<T> v) const {
+    _mm256_maskstore_ps(reinterpret_cast<float*>(to), mask_, (__m256)v);
+  }
+
+ private:
+  __m256i mask_;
+#else
+  SPARSE_HD explicit FirstLanes(int64_t count) : count_(count) {}
+  SPARSE_HD Vec<T> load(const T* from, Vec<T> rest = Vec<T>{}) const {
+    if constexpr (kLanes<T> == 1) {
+      return count_ > 0 ? *from : rest;
+    } else {
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        rest[lane] = lane < count_ ? from[lane] : rest[lane];
+      }
+      return rest;
+    }
+  }
+  SPARSE_HD void store(T* to, Vec<T> v) const { std::memcpy(to, &v, count_ * sizeof(T)); }
+
+ private:
+  int64_t count_;
+#endif
+};
+
+// Stands in for FirstLanes where a vector is full.
+template <class T>
+struct AllLanes {
+  SPARSE_HD Vec<T> load(const T* from, Vec<T> = Vec<T>{}) const { return simd::load(from); }
+  SPARSE_HD void store(T* to, Vec<T> v) const { simd::store(to, v); }
+};
+
+// Lane i of the result is lane kPick(i) of a followed by b.
+template <int (*kPick)(int), class V, int... kLane>
+SPARSE_HD V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, kPick(kLane)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kPick(kLane)...});
+#endif
+}
+
+template <int kStep>
+constexpr int partner_lane(int lane) {
+  return lane ^ kStep;
+}
+
+struct Add {
+  template <class V>
+  SPARSE_HD V operator()(V a, V b) const {
+    return a + b;
+  }
+};
+
+// Combines all lanes, and leaves the result in each.
+template <class T, int kStep = kLanes<T> / 2, class Combine>
+SPARSE_HD Vec<T> across_lanes(Vec<T> v, Combine combine) {
+  if constexpr (kStep == 0) {
+    return v;
+  } else {
+    const auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
+    return across_lanes<T, kStep / 2>(combine(v, shuffle<partner_lane<kStep>>(v, v, lanes)), combine);
+  }
+}
+
+template <class T>
+SPARSE_HD T sum_of_lanes(Vec<T> v) {
+  if constexpr (kLanes<T> == 1) {
+    return v;
+  } else {
+    return across_lanes<T>(v, Add{})[0];
+  }
+}
+
+}  // namespace
+}  // namespace sparse_ext::cpu::simd

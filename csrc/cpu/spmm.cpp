@@ -1,0 +1,280 @@
+// Sparse @ dense: splits the work by NSE, and feeds the register tiles a panel of columns at a time.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/operands.h"
+
+namespace sparse_ext::cpu {
+namespace {
+
+// A longer line is summed in segments of this many entries, whatever the number of threads.
+constexpr int64_t kSegment = 1 << 14;
+constexpr int64_t kStripRows = 32;  // Rows that wait in cache to be converted or transposed.
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+};
+
+struct Piece {
+  Range batch;
+  Range panels;
+  Range lines;
+};
+
+template <class Stored>
+class Multiplier {
+  using T = Accumulator<Stored>;
+  static constexpr bool kWidens = !std::is_same_v<Stored, T>;
+
+ public:
+  explicit Multiplier(const SpmmTask& task)
+      : task_(task),
+        pattern_(task.pattern),
+        area_(task.block_rows * task.block_columns),
+        depth_(pattern_.width * task.block_columns),
+        values_(task.values),
+        dense_(task.dense) {
+    choose_panels();
+    if constexpr (kWidens) {
+      values_.data = wide_values_.reserve(pattern_.nse * area_);
+      parallel_ranges(pattern_.nse, 1 + area_ / 8, [&](int64_t begin, int64_t end) {
+        widen_run(static_cast<const Stored*>(task.values.data) + begin * area_,
+                  wide_values_.data() + begin * area_, (end - begin) * area_);
+      });
+    }
+  }
+
+  void run() {
+    const int threads = threads_for(cost_of({0, pattern_.all_lines()}) *
+                                    static_cast<double>(task_.batch / pattern_.matrices));
+    const std::vector<Piece> pieces = split(threads);
+    // Each thread starts on a stretch of its own, where it reuses its panels, and then helps others.
+    std::vector<TaskQueue> queues;
+    const auto stretch = [&](int i) { return part_begin(std::ssize(pieces), threads, i); };
+    queues.reserve(threads);
+    for (int i = 0; i < threads; ++i) {
+      queues.emplace_back(stretch(i + 1) - stretch(i));
+    }
+    on_threads(threads, [&](int thread) {
+      Worker worker;
+      for (int turn = 0; turn < threads; ++turn) {
+        const int owner = (thread + turn) % threads;
+        for (int64_t i = 0; queues[owner].take(i);) {
+          run_piece(pieces[stretch(owner) + i], worker);
+        }
+      }
+    });
+    sum_long_lines();
+  }
+
+ private:
+  struct Worker {
+    Scratch<T> panel;
+    const Stored* panel_source = nullptr;
+    int64_t panel_columns = 0;
+    Scratch<T> strip;
+  };
+
+  // A packed panel is aligned and stays in the L2 cache. It pays when its rows are used often.
+  void choose_panels() {
+    constexpr int64_t kCachedBytes = 1 << 19;
+    const bool in_place = is_usable_in_place<Stored>(dense_, task_.columns);
+    const int64_t lanes = simd::arithmetic<Stored>().lanes;
+    const int64_t row_bytes = area_ == 1 ? 512 : 256;
+    panel_width_ = smaller<int64_t>(row_bytes / sizeof(T), task_.columns);
+    panel_stride_ = panel_width_ < lanes ? panel_width_ : round_up(panel_width_, lanes);
+    const auto panel_bytes = static_cast<double>(depth_) * panel_stride_ * sizeof(T);
+    const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * depth_;
+    packs_panels_ = pattern_.width <= kSegment &&
+                    (in_place ? is_reused && task_.columns > panel_width_ && panel_bytes <= 2 * kCachedBytes
+                              : panel_bytes <= 8 * kCachedBytes);
+    if (!packs_panels_ && !in_place) {
+      dense_ = pack_rows<Stored>(dense_, 0, task_.batch, depth_, task_.columns, packed_dense_);
+    }
+    panels_ = ceil_div(task_.columns, panel_width_);
+  }
+
+  // For stacked lines, over all columns.
+  double cost_of(Range lines) const {
+    const int64_t entries = pattern_.offsets[lines.end] - pattern_.offsets[lines.begin];
+    const int64_t rows = (lines.end - lines.begin) * task_.block_rows;
+    const double vectors = static_cast<double>(ceil_div(task_.columns * sizeof(T), 64));
+    return static_cast<double>(entries) * (1 + static_cast<double>(area_) * vectors / 4) +
+           static_cast<double>(rows) * (2 + vectors);
+  }
+
+  Range lines_of(int64_t batch) const {
+    const int64_t first = batch % pattern_.matrices * pattern_.lines;
+    return {first, first + pattern_.lines};
+  }
+
+  // Small matrices go together into one piece; large ones are cut into panels and runs of lines.
+  std::vector<Piece> split(int threads) const {
+    const Range all_panels{0, panels_};
+    const Range all_lines{0, pattern_.lines};
+    if (threads == 1) {
+      return {{{0, task_.batch}, all_panels, all_lines}};
+    }
+    const double aim = cost_of({0, pattern_.all_lines()}) *
+                       static_cast<double>(task_.batch / pattern_.matrices) / (8.0 * threads);
+    std::vector<Piece> pieces;
+    double open_cost = aim;
+    for (int64_t batch = 0; batch < task_.batch; ++batch) {
+      const Range lines = lines_of(batch);
+      const double cost = cost_of(lines);
+      if (cost > aim) {
+        cut_matrix(batch, cost / aim, pieces);
+        open_cost = aim;
+      } else if (open_cost + cost <= aim) {
+        pieces.back().batch.end = batch + 1;
+        open_cost += cost;
+      } else {
+        pieces.push_back({{batch, batch + 1}, all_panels, all_lines});
+        open_cost = cost;
+      }
+    }
+    return pieces;
+  }
+
+  void cut_matrix(int64_t batch, double wanted, std::vector<Piece>& pieces) const {
+    struct CostBefore {
+      const Multiplier& self;
+      int64_t first;
+      int64_t operator[](int64_t line) const {
+        return static_cast<int64_t>(self.cost_of({first, first + line}));
+      }
+    };
+    const CostBefore before{*this, lines_of(batch).begin};
+    const int64_t groups = smaller(panels_, static_cast<int64_t>(wanted) + 1);
+    const int64_t runs = ceil_div(static_cast<int64_t>(wanted) + 1, groups);
+    for (int64_t group = 0; group < groups; ++group) {
+      const Range panels{part_begin(panels_, groups, group), part_begin(panels_, groups, group + 1)};
+      for (int64_t run = 1, begin = 0; run <= runs; ++run) {
+        const int64_t bound = part_begin(before[pattern_.lines], runs, run);
+        const int64_t end = run == runs ? pattern_.lines : first_at_least(before, begin, pattern_.lines, bound);
+        if (end > begin) {
+          pieces.push_back({{batch, batch + 1}, panels, {begin, end}});
+        }
+        begin = end;
+      }
+    }
+  }
+
+  simd::LineProduct<T> product_for(int64_t batch, int64_t column, int64_t columns) const {
+    return {.offsets = pattern_.offsets,
+            .plain = pattern_.plain,
+            .order = task_.order,
+            .begin = 0,
+            .end = 0,
+            .longest_line = kSegment,
+            .block_rows = task_.block_rows,
+            .block_columns = task_.block_columns,
+            .entry_stride = area_,
+            .block = tile_at<const T>(values_, 0, 0, 0),
+            .dense = packs_panels_ ? nullptr : tile_at<const T>(dense_, batch, 0, column).data,
+            .dense_stride = packs_panels_ ? panel_stride_ : dense_.row_stride,
+            .columns = columns,
+            .out = nullptr,
+            .out_stride = panel_stride_};
+  }
+
+  const T* packed_panel(int64_t batch, int64_t column, int64_t columns, Worker& worker) const {
+    const auto source = tile_at<const Stored>(dense_, batch, 0, column);
+    T* panel = worker.panel.reserve(depth_ * panel_stride_);
+    if (source.data != worker.panel_source || columns != worker.panel_columns) {
+      simd::arithmetic<Stored>().widen(source, {panel, panel_stride_, 1}, depth_, columns);
+      worker.panel_source = source.data;
+      worker.panel_columns = columns;
+    }
+    return panel;
+  }
+
+  void run_piece(const Piece& piece, Worker& worker) const {
+    const auto& arithmetic = simd::arithmetic<Stored>();
+    const bool writes_in_place = is_usable_in_place<Stored>(task_.out, task_.columns);
+    const int64_t strip_lines = ceil_div(writes_in_place ? 4 * kStripRows : kStripRows, task_.block_rows);
+    for (int64_t batch = piece.batch.begin; batch < piece.batch.end; ++batch) {
+      const int64_t first_line = lines_of(batch).begin;
+      for (int64_t panel = piece.panels.begin; panel < piece.panels.end; ++panel) {
+        const int64_t column = panel * panel_width_;
+        auto product = product_for(batch, column, smaller(panel_width_, task_.columns - column));
+        if (packs_panels_) {
+          product.dense = packed_panel(batch, column, product.columns, worker);
+        }
+        for (int64_t line = piece.lines.begin; line < piece.lines.end; line += strip_lines) {
+          product.begin = first_line + line;
+          product.end = first_line + smaller(line + strip_lines, piece.lines.end);
+          const auto out = tile_at<Stored>(task_.out, batch, line * task_.block_rows, column);
+          const int64_t rows = (product.end - product.begin) * task_.block_rows;
+          product.out = writes_in_place ? reinterpret_cast<T*>(out.data) : worker.strip.reserve(rows * panel_stride_);
+          product.out_stride = writes_in_place ? out.row_stride : panel_stride_;
+          arithmetic.multiply_lines(product);
+          if (!writes_in_place) {
+            arithmetic.narrow({product.out, panel_stride_, 1}, out, rows, product.columns);
+          }
+        }
+      }
+    }
+  }
+
+  // Every long line holds an entry whose number is a multiple of kSegment.
+  void sum_long_lines() const {
+    for (int64_t entry = 0; pattern_.width > kSegment && entry < pattern_.nse;) {
+      const int64_t line = pattern_.line_of(entry);
+      const Range entries{pattern_.offsets[line], pattern_.offsets[line + 1]};
+      if (entries.end - entries.begin > kSegment) {
+        for (int64_t batch = line / pattern_.lines; batch < task_.batch; batch += pattern_.matrices) {
+          sum_long_line(batch, line % pattern_.lines, entries);
+        }
+      }
+      entry = round_up(entries.end, kSegment);
+    }
+  }
+
+  void sum_long_line(int64_t batch, int64_t line, Range entries) const {
+    const int64_t segments = ceil_div(entries.end - entries.begin, kSegment);
+    const int64_t size = task_.block_rows * task_.columns;
+    const Scratch<T> sums(segments * size);
+    parallel_tasks(segments, static_cast<double>(segments * kSegment * (1 + size / 64)), [&](int64_t i) {
+      const int64_t begin = entries.begin + i * kSegment;
+      int64_t bounds[2] = {begin, smaller(begin + kSegment, entries.end)};
+      auto product = product_for(batch, 0, task_.columns);
+      product.offsets = {bounds, true};
+      product.end = 1;
+      product.out = sums.data() + i * size;
+      product.out_stride = task_.columns;
+      simd::arithmetic<Stored>().multiply_lines(product);
+    });
+    for (int64_t segment = 1; segment < segments; ++segment) {
+      for (int64_t i = 0; i < size; ++i) {
+        sums.data()[i] += sums.data()[segment * size + i];
+      }
+    }
+    simd::arithmetic<Stored>().narrow({sums.data(), task_.columns, 1},
+                                      tile_at<Stored>(task_.out, batch, line * task_.block_rows, 0),
+                                      task_.block_rows, task_.columns);
+  }
+
+  const SpmmTask& task_;
+  const Compressed& pattern_;
+  int64_t area_;
+  int64_t depth_;
+  Matrices values_;  // Of T.
+  Matrices dense_;   // Of Stored if panels are packed, else of T.
+  Scratch<T> wide_values_;
+  Scratch<T> packed_dense_;
+  bool packs_panels_ = false;
+  int64_t panel_width_ = 0;
+  int64_t panel_stride_ = 0;
+  int64_t panels_ = 0;
+};
+
+}  // namespace
+
+void spmm(Stream, const SpmmTask& task) {
+  with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
+}
+
+}  // namespace sparse_ext::cpu

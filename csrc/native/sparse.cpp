@@ -1,0 +1,79 @@
+#include "native/sparse.h"
+
+#include <numeric>
+
+#include "ops/dispatch.h"
+
+namespace sparse_ext {
+
+const Sparse& Sparse::check() const {
+  check_strided("values", values);
+  const DimVector entry = format.entry_shape();
+  SPARSE_CHECK(values.dim() > 0 && IntArrayRef(concrete(values.sym_sizes().slice(1))) == IntArrayRef(entry),
+               "expected values of shape (nse, *", IntArrayRef(entry), ") for shape ",
+               IntArrayRef(format.shape), ", got ", values.sym_sizes());
+  SPARSE_CHECK(!indices.empty(), "expected at least one index tensor, got none");
+  for (const Tensor& index : indices) {
+    check_strided("indices", index);
+    SPARSE_CHECK(index.device() == values.device(), "expected values and indices on one device, got ",
+                 values.device(), " and ", index.device());
+    SPARSE_CHECK(index.scalar_type() == at::kInt || index.scalar_type() == at::kLong,
+                 "expected indices to be int32 or int64, got ", index.scalar_type());
+  }
+  const Tensor& last = indices.back();
+  SPARSE_CHECK(last.dim() > 0 && last.sym_size(-1).sym_eq(nse()).expect_true(__FILE__, __LINE__),
+               "expected as many indices as values (", nse(), "), got indices of shape ", last.sym_sizes());
+  return *this;
+}
+
+void Sparse::check_contents() const {
+  call::check_pattern(indices, format.encode());
+}
+
+Sparse Sparse::transposed() const {
+  return {format.is_blocked() ? values.transpose(1, 2) : values, indices, format.transposed(), largest, owns_indices};
+}
+
+DimVector concrete(c10::SymIntArrayRef sizes) {
+  DimVector result;
+  for (const c10::SymInt& size : sizes) {
+    result.push_back(size.guard_int(__FILE__, __LINE__));
+  }
+  return result;
+}
+
+int64_t wrapped_dim(const char* argument, int64_t dim, int64_t rank) {
+  TORCH_CHECK_INDEX(dim >= -rank && dim < rank, "sparse_ext::", OperatorName::current(), ": expected ",
+                    argument, " in the range [", -rank, ", ", rank - 1, "], got ", dim);
+  return dim < 0 ? dim + rank : dim;
+}
+
+void check_strided(const char* argument, const Tensor& tensor) {
+  SPARSE_CHECK(tensor.defined(), "expected ", argument, " to be a tensor, got None");
+  SPARSE_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+               "expected ", argument, " to be an ordinary strided tensor, got ", tensor.toString(),
+               " with layout ", tensor.layout());
+}
+
+Format requested_format(IntArrayRef shape, const Request& request, const Format* input) {
+  Format format{request.layout ? *request.layout : input->layout, DimVector(shape)};
+  if (request.dense_dim) {
+    format.dense_dim = *request.dense_dim;
+  } else if (input != nullptr) {
+    format.dense_dim = std::min(input->dense_dim, format.dim() - (format.is_coo() ? 0 : 2));
+  }
+  if (request.blocksize) {
+    SPARSE_CHECK(format.is_blocked(), "layout ", format.layout, " takes no blocksize, got ", *request.blocksize);
+    SPARSE_CHECK(request.blocksize->size() == 2, "expected blocksize to be an int or a pair, got ", *request.blocksize);
+    format.block_rows = request.blocksize->front();
+    format.block_columns = request.blocksize->back();
+  } else if (format.is_blocked()) {
+    SPARSE_CHECK(input != nullptr && input->is_blocked(), "layout ", format.layout, " needs a blocksize, got none");
+    format.check();
+    format.block_rows = std::gcd(input->block_rows, format.rows());
+    format.block_columns = std::gcd(input->block_columns, format.columns());
+  }
+  return format.check();
+}
+
+}  // namespace sparse_ext

@@ -1,0 +1,30 @@
+// The only file that sees both torch and the CUDA runtime.
+#include "core/backend.h"
+
+#ifdef SPARSE_EXT_WITH_CUDA
+#include <c10/cuda/CUDAStream.h>
+
+#include "cuda/kernels.h"
+#endif
+
+namespace sparse_ext {
+
+const Backend* cuda_backend() {
+#ifdef SPARSE_EXT_WITH_CUDA
+  static const Backend backend{
+      &cuda::kernels(),
+      [](int device) -> Stream {
+        return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device)).stream();
+      },
+      [](Stream stream) {
+        cudaStreamCaptureStatus status{};
+        C10_CUDA_CHECK(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
+        return status != cudaStreamCaptureStatusNone;
+      }};
+  return &backend;
+#else
+  return nullptr;
+#endif
+}
+
+}  // namespace sparse_ext

@@ -1,0 +1,142 @@
+#include "ops/device.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <atomic>
+
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+
+namespace sparse_ext {
+namespace {
+
+std::atomic<const Backend*> cpu_substitute = nullptr;
+
+const Backend& backend_for(c10::Device device) {
+  if (device.is_cuda()) {
+    SPARSE_CHECK(cuda_backend() != nullptr,
+                 "got a CUDA tensor, but this build has no CUDA kernels (build_info() says why). "
+                 "With an nvcc that matches torch, rebuild by running, in the source folder: "
+                 "SPARSE_EXT_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .");
+    return *cuda_backend();
+  }
+  SPARSE_CHECK(device.is_cpu(), "expected CPU or CUDA tensors, got one on ", device);
+  static const Backend cpu{&cpu::kernels()};
+  const Backend* substitute = cpu_substitute.load();
+  return substitute == nullptr ? cpu : *substitute;
+}
+
+// Large CPU results go on huge pages.
+struct LargeAllocator final : c10::Allocator {
+  static void release(void* data) {
+    c10::profiledCPUMemoryReporter().Delete(data);
+    std::free(data);
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = cpu::allocate_aligned(bytes);
+    SPARSE_CHECK(data != nullptr || bytes == 0, "not enough memory to allocate ", bytes, " bytes");
+    c10::profiledCPUMemoryReporter().New(data, bytes);
+    return {data, data, release, c10::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+Tensor empty_on_cpu(at::IntArrayRef sizes, ScalarType dtype) {
+  static LargeAllocator large;
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
+  return at::detail::empty_generic(sizes, bytes >= cpu::kLargeAllocation ? &large : c10::GetCPUAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
+}
+
+}  // namespace
+
+void sparse_ext_substitute_cpu_backend(const Backend* backend) {
+  cpu_substitute = backend;
+}
+
+Element element_of(ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat: return Element::Float;
+    case at::kDouble: return Element::Double;
+    case at::kHalf: return Element::Half;
+    case at::kBFloat16: return Element::BFloat16;
+    case at::kComplexHalf: return Element::ComplexHalf;
+    case at::kComplexFloat: return Element::ComplexFloat;
+    case at::kComplexDouble: return Element::ComplexDouble;
+    case at::kByte: case at::kChar: return Element::Int8;
+    case at::kShort: case at::kUInt16: return Element::Int16;
+    case at::kInt: case at::kUInt32: return Element::Int32;
+    case at::kLong: case at::kUInt64: return Element::Int64;
+    case at::kBool: return Element::Bool;
+    case at::kFloat8_e4m3fn: return Element::Float8E4M3;
+    case at::kFloat8_e5m2: return Element::Float8E5M2;
+    case at::kFloat8_e4m3fnuz: return Element::Float8E4M3Fnuz;
+    case at::kFloat8_e5m2fnuz: return Element::Float8E5M2Fnuz;
+    default: return Element::Opaque;
+  }
+}
+
+Device::Device(const char* operator_name, const Tensor& input)
+    : name_(operator_name),
+      device_(input.device()),
+      backend_(backend_for(device_)),
+      guard_(device_),
+      stream_(backend_.current_stream == nullptr ? nullptr : backend_.current_stream(device_.index())) {}
+
+void Device::check(const char* argument, const Tensor& tensor) const {
+  SPARSE_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "expected ", argument, " to be a strided tensor");
+  SPARSE_CHECK(tensor.device() == device_, "expected ", argument, " on ", device_, ", got it on ", tensor.device());
+}
+
+Tensor Device::empty(at::IntArrayRef sizes, ScalarType dtype) const {
+  Tensor tensor = device_.is_cpu() ? empty_on_cpu(sizes, dtype)
+                                   : at::empty(sizes, at::TensorOptions(device_).dtype(dtype));
+  if (backend_.on_allocate != nullptr) {
+    backend_.on_allocate(tensor.mutable_data_ptr(), tensor.nbytes());
+  }
+  return tensor;
+}
+
+Tensor Device::zeros(at::IntArrayRef sizes, ScalarType dtype) const {
+  Tensor tensor = empty(sizes, dtype);
+  run(kernels().values.zero, tensor.mutable_data_ptr(), static_cast<int64_t>(tensor.nbytes()));
+  return tensor;
+}
+
+void Device::inclusive_scan(const Tensor& counts) const {
+  if (kernels().shortcuts != nullptr) {
+    run(kernels().shortcuts->inclusive_scan, counts.mutable_data_ptr<int64_t>(), counts.numel());
+  } else {
+    counts.cumsum_(0);
+  }
+}
+
+Tensor Device::sort(Tensor& keys, int64_t bound) const {
+  if (kernels().shortcuts != nullptr) {
+    Tensor order = empty(keys.sizes());
+    run(kernels().shortcuts->sort, keys.mutable_data_ptr<int64_t>(), order.mutable_data_ptr<int64_t>(),
+        keys.numel(), bound);
+    return order;
+  }
+  // ATen's radix sort makes a pass for every byte of the dtype.
+  auto [sorted, order] = keys.to(bound <= INT32_MAX ? at::kInt : at::kLong).sort(/*stable=*/true, 0, false);
+  keys = sorted.to(at::kLong);
+  return order;
+}
+
+Tensor Device::read_on_host(const Tensor& tensor) const {
+  if (backend_.on_host_wait != nullptr) {
+    backend_.on_host_wait();
+  }
+  return device_.is_cpu() ? tensor : tensor.cpu();
+}
+
+}  // namespace sparse_ext

@@ -1,0 +1,58 @@
+// One call of a component operator on its inputs' device: memory, kernels and host waits.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "core/backend.h"
+#include "ops/errors.h"
+
+namespace sparse_ext {
+
+using at::ScalarType;
+using at::Tensor;
+
+// The CUDA backend, or null in a build without it.
+const Backend* cuda_backend();
+
+Element element_of(ScalarType dtype);
+
+class Device {
+ public:
+  Device(const char* operator_name, const Tensor& input);
+
+  const Kernels& kernels() const { return *backend_.kernels; }
+  Stream stream() const { return stream_; }
+  bool is_capturing() const { return backend_.is_capturing != nullptr && backend_.is_capturing(stream_); }
+
+  template <class... Parameters, class... Arguments>
+  void run(void (*kernel)(Stream, Parameters...), Arguments&&... arguments) const {
+    try {
+      kernel(stream_, std::forward<Arguments>(arguments)...);
+    } catch (const Fault& fault) {
+      SPARSE_CHECK(false, fault.what());
+    }
+  }
+
+  // Checks that `tensor` is a strided one on this device.
+  void check(const char* argument, const Tensor& tensor) const;
+
+  Tensor empty(at::IntArrayRef sizes, ScalarType dtype = at::kLong) const;
+  Tensor zeros(at::IntArrayRef sizes, ScalarType dtype = at::kLong) const;
+
+  // In place, on int64 vectors. sort() is stable and returns each key's former place.
+  void inclusive_scan(const Tensor& counts) const;
+  Tensor sort(Tensor& keys, int64_t bound) const;
+
+  // The only way in which the host waits for a device.
+  Tensor read_on_host(const Tensor& tensor) const;
+
+ private:
+  OperatorName name_;
+  c10::Device device_;
+  const Backend& backend_;
+  c10::DeviceGuard guard_;
+  Stream stream_;
+};
+
+}  // namespace sparse_ext

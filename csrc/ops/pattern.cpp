@@ -1,0 +1,154 @@
+#include "ops/pattern.h"
+
+namespace sparse_ext {
+
+const Tensor& first_index(at::TensorList indices) {
+  SPARSE_CHECK(!indices.empty(), "expected at least one index tensor, got none");
+  return indices[0];
+}
+
+void check_index_dtype(const char* argument, ScalarType dtype) {
+  SPARSE_CHECK(dtype == at::kInt || dtype == at::kLong, "expected ", argument, " to be int32 or int64, got ", dtype);
+}
+
+Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format)
+    : device_(device), format_(format) {
+  for (const Tensor& index : indices) {
+    device.check("indices", index);
+    check_index_dtype("indices", index.scalar_type());
+  }
+  format.is_coo() ? adopt_coo(indices) : adopt_compressed(indices);
+}
+
+void Pattern::adopt_compressed(at::TensorList indices) {
+  SPARSE_CHECK(indices.size() == 2, "expected compressed_indices and plain_indices, got ", indices.size(), " tensors");
+  const Tensor& offsets = indices[0];
+  const Tensor& plain = indices[1];
+  SPARSE_CHECK(offsets.dim() == 1 && offsets.size(0) == format_.offset_count(),
+               "expected compressed_indices of shape [", format_.offset_count(), "] for shape ",
+               IntArrayRef(format_.shape), ", got ", offsets.sizes());
+  SPARSE_CHECK(plain.dim() == 1, "expected plain_indices to be a vector, got shape ", plain.sizes());
+  SPARSE_CHECK(offsets.scalar_type() == plain.scalar_type(),
+               "expected compressed_indices and plain_indices of one dtype, got ",
+               offsets.scalar_type(), " and ", plain.scalar_type());
+  tensors_ = {offsets.contiguous(), plain.contiguous()};
+  nse_ = plain.size(0);
+  compressed_ = {index_array(tensors_[0]), index_array(tensors_[1]), format_.matrices(),
+                 format_.lines(), format_.width(), nse_};
+  device_.run(device_.kernels().patterns.check_compressed, compressed_);
+}
+
+void Pattern::adopt_coo(at::TensorList indices) {
+  int64_t dims = 0;
+  for (const Tensor& index : indices) {
+    SPARSE_CHECK(index.dim() == 1 || index.dim() == 2,
+                 "expected indices to be an (ndim, n) tensor or vectors, got shape ", index.sizes());
+    SPARSE_CHECK(index.size(-1) == indices[0].size(-1), "expected indices of one length, got ",
+                 indices[0].size(-1), " and ", index.size(-1));
+    dims += index.dim() == 1 ? 1 : index.size(0);
+    tensors_.push_back(index.stride(-1) == 1 ? index : index.contiguous());
+  }
+  nse_ = first_index(indices).size(-1);
+  SPARSE_CHECK(dims == format_.sparse_dim(), "expected indices for ", format_.sparse_dim(),
+               " sparse dimensions, got ", dims);
+}
+
+const Compressed& Pattern::compressed() const {
+  SPARSE_CHECK(!format_.is_coo(), "expected a compressed layout, got ", format_.layout);
+  return compressed_;
+}
+
+Coordinates Pattern::coordinates() const {
+  Coordinates coo;
+  coo.nse = nse_;
+  for (const Tensor& index : tensors_) {
+    for (int64_t row = 0; row < (index.dim() == 1 ? 1 : index.size(0)); ++row, ++coo.dims) {
+      IndexArray array = index_array(index);
+      if (row > 0 && nse_ > 0) {
+        array.data = static_cast<char*>(array.data) + row * index.stride(0) * index.element_size();
+      }
+      coo.index[coo.dims] = array;
+      coo.size[coo.dims] = format_.shape[coo.dims];
+    }
+  }
+  return coo;
+}
+
+Placement Pattern::placement(const Addressing& addressing, int64_t unit) const {
+  Placement at;
+  at.is_coo = format_.is_coo();
+  at.inner = addressing.inner.in_units(unit).map();
+  if (at.is_coo) {
+    at.coo = coordinates();
+    std::copy(addressing.coo.begin(), addressing.coo.end(), at.coo_stride);
+  } else {
+    at.compressed = compressed_;
+    at.line = addressing.line.map();
+    at.plain_stride = addressing.plain_stride;
+  }
+  int64_t items = 0;
+  SPARSE_CHECK(!__builtin_mul_overflow(nse_, at.inner.count, &items), "the result is too large to allocate");
+  return at;
+}
+
+void Pattern::check_values(const Tensor& values) const {
+  device_.check("values", values);
+  const DimVector expected = format_.values_shape(nse_);
+  SPARSE_CHECK(values.sizes() == IntArrayRef(expected), "expected values of shape ",
+               IntArrayRef(expected), ", got ", values.sizes());
+}
+
+NewPattern::NewPattern(const Device& device, const Format& format, ScalarType index_dtype)
+    : device_(device), format_(format) {
+  check_index_dtype("index_dtype", index_dtype);
+  SPARSE_CHECK(index_dtype == at::kLong || (!format.is_coo() && format.width() <= INT32_MAX),
+               "index_dtype int32 cannot index layout ", format.layout, " with shape ",
+               IntArrayRef(format.shape), "; use int64");
+  compressed = device.empty({format.is_coo() ? 0 : format.offset_count()}, index_dtype);
+}
+
+void NewPattern::allocate(int64_t nse) {
+  SPARSE_CHECK(compressed.scalar_type() == at::kLong || nse <= INT32_MAX,
+               "index_dtype int32 cannot count ", nse, " entries; use int64");
+  plain = format_.is_coo() ? device_.empty({format_.sparse_dim(), nse})
+                           : device_.empty({nse}, compressed.scalar_type());
+}
+
+Compressed NewPattern::view() const {
+  return {index_array(compressed), plain.defined() ? index_array(plain) : IndexArray{},
+          format_.matrices(), format_.lines(), format_.width(), plain.defined() ? plain.size(0) : 0};
+}
+
+PatternOutput NewPattern::output() const {
+  PatternOutput out;
+  out.is_coo = format_.is_coo();
+  out.nse = plain.size(-1);
+  if (out.is_coo) {
+    out.coo = plain.mutable_data_ptr<int64_t>();
+    for (const int64_t size : format_.sparse_shape()) {
+      out.size[out.dims++] = Divisor(size);
+    }
+  } else {
+    out.compressed = view();
+    out.size[0] = Divisor(format_.width());
+  }
+  return out;
+}
+
+Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix) {
+  if (matrices == 0 || per_matrix == 0) {
+    return {0, 0};
+  }
+  const Tensor sizes = device.zeros({2});
+  device.run(device.kernels().patterns.measure, index_array(starts), matrices, per_matrix,
+             sizes.mutable_data_ptr<int64_t>());
+  const Tensor on_host = device.read_on_host(sizes);
+  return {on_host.const_data_ptr<int64_t>()[0], on_host.const_data_ptr<int64_t>()[1]};
+}
+
+void check_padded_nse(const Format& format, int64_t nse) {
+  const int64_t capacity = format.lines() * format.width();
+  SPARSE_CHECK(nse >= 0 && nse <= capacity, "expected nse from 0 to a matrix's capacity of ", capacity, ", got ", nse);
+}
+
+}  // namespace sparse_ext

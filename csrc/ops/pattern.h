@@ -1,0 +1,77 @@
+// Index tensors, checked and turned into the pointer views that kernels take.
+#pragma once
+
+#include "ops/addressing.h"
+#include "ops/device.h"
+
+namespace sparse_ext {
+
+const Tensor& first_index(at::TensorList indices);
+void check_index_dtype(const char* argument, ScalarType dtype);
+
+inline IndexArray index_array(const Tensor& contiguous) {
+  return {const_cast<void*>(contiguous.const_data_ptr()), contiguous.scalar_type() == at::kLong};
+}
+
+inline const char* bytes_of(const Tensor& tensor) {
+  return static_cast<const char*>(tensor.const_data_ptr());
+}
+
+inline char* mutable_bytes_of(const Tensor& tensor) {
+  return static_cast<char*>(tensor.mutable_data_ptr());
+}
+
+// An input pattern. Compressed `indices` are (compressed_indices, plain_indices), and their
+// contents are checked here. COO `indices` are vectors and matrices whose rows are the dimensions;
+// the kernels that read them check them.
+class Pattern {
+ public:
+  Pattern(const Device& device, at::TensorList indices, const Format& format);
+
+  int64_t nse() const { return nse_; }
+  const Compressed& compressed() const;
+  Coordinates coordinates() const;
+  Placement placement(const Addressing& addressing, int64_t unit) const;
+  void check_values(const Tensor& values) const;
+
+ private:
+  void adopt_compressed(at::TensorList indices);
+  void adopt_coo(at::TensorList indices);
+
+  const Device& device_;
+  const Format& format_;
+  c10::SmallVector<Tensor, 4> tensors_;
+  Compressed compressed_;
+  int64_t nse_ = 0;
+};
+
+// A result's pattern. For COO, `compressed` is empty and `plain` is the (sparse_dim, nse) indices.
+// The offsets exist from the start, since they often tell the NSE.
+class NewPattern {
+ public:
+  NewPattern(const Device& device, const Format& format, ScalarType index_dtype);
+
+  void allocate(int64_t nse);
+  Compressed view() const;
+  PatternOutput output() const;
+
+  Tensor compressed;
+  Tensor plain;
+
+ private:
+  const Device& device_;
+  const Format& format_;
+};
+
+struct Sizes {
+  int64_t total;
+  int64_t largest;  // Of one matrix.
+};
+
+// Reads the NSEs from starts with `per_matrix` places for each matrix. The host waits.
+Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix);
+
+// Checks a padded matrix's NSE against its capacity.
+void check_padded_nse(const Format& format, int64_t nse);
+
+}  // namespace sparse_ext

@@ -1,0 +1,175 @@
+// Reshape, permutation and conversion between sparse formats: every unit of values gets a key, its
+// place in a full result, and the sorted keys give the new pattern.
+#include <ATen/ops/full.h>
+
+#include "ops/components.h"
+#include "ops/pattern.h"
+#include "ops/values.h"
+
+namespace sparse_ext::ops {
+namespace {
+
+Tensor keys_of(const Device& device, const Pattern& pattern, const Rearrangement& move, int64_t unit) {
+  const Placement at = pattern.placement(move.source(), unit);
+  Tensor keys = device.empty({at.items()});
+  device.run(device.kernels().keys.write_keys, at, move.key_map(unit), keys.mutable_data_ptr<int64_t>());
+  return keys;
+}
+
+// Builds the pattern of sorted keys. Merging overwrites them with the target map, and returns the
+// largest NSE of a matrix.
+int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format& format, int64_t unit,
+                          bool merge, NewPattern& out) {
+  const KeyKernels& kernels = device.kernels().keys;
+  SortedKeys sorted{keys.mutable_data_ptr<int64_t>(), keys.numel(), Divisor(format.entry_size() / unit), merge};
+  const int64_t chunks = ceil_div(sorted.count, kernels.chunk);
+  Tensor entries_before;
+  Tensor entry_before;
+  if (merge) {
+    entries_before = device.zeros({chunks + 1});
+    entry_before = device.empty({chunks});
+    sorted.entries_before = entries_before.mutable_data_ptr<int64_t>();
+    sorted.entry_before = entry_before.mutable_data_ptr<int64_t>();
+    device.run(kernels.count_entries, sorted);
+    device.inclusive_scan(entries_before);
+  }
+  if (!format.is_coo()) {
+    SPARSE_CHECK(out.compressed.scalar_type() == at::kLong || sorted.count <= INT32_MAX,
+                 "index_dtype int32 cannot count ", sorted.count, " entries; use int64");
+    device.run(kernels.offsets_from_keys, sorted, out.view());
+  }
+  Sizes sizes{sorted.count, 0};
+  if (merge && sorted.count > 0) {
+    sizes = format.is_coo() ? measure(device, entries_before, 1, chunks)
+                            : measure(device, out.compressed, format.matrices(), format.lines());
+  }
+  out.allocate(sizes.total);
+  device.run(kernels.indices_from_keys, sorted, out.output());
+  return sizes.largest;
+}
+
+class Rearranger {
+ public:
+  Rearranger(const Device& device, const Pattern& pattern, const Rearrangement& move, const Tensor& values,
+             ScalarType index_dtype)
+      : out(device, move.to, index_dtype), device_(device), pattern_(pattern), move_(move), in_(values.contiguous()) {}
+
+  void run(int64_t unit, bool merge, bool with_maps) {
+    const Format& from = move_.from;
+    const Format& to = move_.to;
+    const bool has_shortcuts = device_.kernels().shortcuts != nullptr && !from.is_coo() && !to.is_coo() &&
+                               !from.is_blocked() && move_.dims.empty() && from.shape == to.shape &&
+                               from.dense_dim == to.dense_dim && unit == from.entry_size();
+    const bool flips = from.is_column_major() != to.is_column_major();
+    const int64_t bytes = unit * in_.element_size();
+    if (has_shortcuts && flips && !merge) {
+      transpose(with_maps);
+    } else if (has_shortcuts && !flips && merge && !with_maps && widest_word(bytes) == bytes &&
+               to.width() <= pattern_.nse() && pattern_.nse() <= INT32_MAX &&
+               (!to.is_column_major() || to.block_rows == 1 || to.block_columns == 1)) {
+      gather_blocks();
+    } else {
+      sort(unit, merge);
+    }
+  }
+
+  NewPattern out;
+  Tensor values;
+  Tensor source;
+  Tensor target;
+  int64_t largest = 0;
+
+ private:
+  void allocate_values() {
+    values = device_.empty(move_.to.values_shape(out.plain.size(-1)), in_.scalar_type());
+  }
+
+  void sort(int64_t unit, bool merge) {
+    Tensor keys = keys_of(device_, pattern_, move_, unit);
+    source = device_.sort(keys, move_.to.numel() / unit);
+    largest = pattern_from_keys(device_, keys, move_.to, unit, merge, out);
+    target = merge ? keys : Tensor();
+    keys.reset();
+    allocate_values();
+    device_.run(device_.kernels().values.merge, move_task(in_, values, source, target, unit));
+  }
+
+  void transpose(bool with_maps) {
+    out.allocate(pattern_.nse());
+    allocate_values();
+    source = device_.empty({with_maps ? pattern_.nse() : 0});
+    device_.run(device_.kernels().shortcuts->transpose,
+                TransposeTask{pattern_.compressed(), out.view(),
+                              with_maps ? source.mutable_data_ptr<int64_t>() : nullptr, bytes_of(in_),
+                              mutable_bytes_of(values), move_.to.entry_size() * in_.element_size()});
+  }
+
+  void gather_blocks() {
+    const Format& to = move_.to;
+    const ShortcutKernels& kernels = *device_.kernels().shortcuts;
+    BlockingTask task{pattern_.compressed(), out.view(), move_.from.lines() / to.lines(),
+                      move_.from.width() / to.width(), bytes_of(in_), nullptr,
+                      to.dense_size() * in_.element_size()};
+    const Tensor starts = device_.zeros({to.offset_count()});
+    device_.run(kernels.count_blocks, task, starts.mutable_data_ptr<int64_t>() + 1);
+    device_.inclusive_scan(starts);
+    const Sizes sizes = measure(device_, starts, to.matrices(), to.lines());
+    largest = sizes.largest;
+    out.allocate(sizes.total);
+    allocate_values();
+    task.out = out.view();
+    task.out_values = mutable_bytes_of(values);
+    device_.run(device_.kernels().patterns.write_offsets, index_array(starts), 1, /*padded=*/false, task.out);
+    device_.run(kernels.fill_blocks, task);
+  }
+
+  const Device& device_;
+  const Pattern& pattern_;
+  const Rearrangement& move_;
+  Tensor in_;
+};
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> reindex(TensorList indices, IntArrayRef format, IntArrayRef new_format,
+                                   IntArrayRef dims, ScalarType index_dtype) {
+  const Device device("_reindex", first_index(indices));
+  const auto move = Rearrangement::decode(format, new_format, dims, 1);
+  SPARSE_CHECK(move.keeps_order(), "expected formats that keep the values in order, got ", format, " and ", new_format);
+  const Pattern pattern(device, indices, move.from);
+  const KeyKernels& kernels = device.kernels().keys;
+  const int64_t unit = move.unit();
+  NewPattern out(device, move.to, index_dtype);
+  if (move.to.is_coo()) {
+    const Placement at = pattern.placement(move.source(), unit);
+    out.allocate(at.items());
+    device.run(kernels.reshape_to_coo, at, Divisor(unit), out.output());
+  } else if (!move.from.is_coo() && unit == move.from.entry_size()) {
+    out.allocate(pattern.nse());
+    device.run(kernels.reshape_lines, pattern.compressed(), out.view());
+  } else {
+    pattern_from_keys(device, keys_of(device, pattern, move, unit), move.to, unit, /*merge=*/false, out);
+  }
+  return {out.compressed, out.plain};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rearrange(
+    const Tensor& values, TensorList indices, IntArrayRef format, IntArrayRef new_format,
+    IntArrayRef dims, int64_t unit, bool merge, bool with_maps, ScalarType index_dtype) {
+  const Device device("_rearrange", values);
+  const auto move = Rearrangement::decode(format, new_format, dims, unit);
+  SPARSE_CHECK(merge || unit == move.to.entry_size(), "expected merge for entries of ",
+               move.to.entry_size(), " elements and a unit of ", unit);
+  const Pattern pattern(device, indices, move.from);
+  pattern.check_values(values);
+  Rearranger result(device, pattern, move, values, index_dtype);
+  result.run(unit, merge, with_maps);
+  return {result.values,
+          result.out.compressed,
+          result.out.plain,
+          with_maps ? result.source : device.empty({0}),
+          with_maps && merge ? result.target : device.empty({0}),
+          merge ? at::full({1}, result.largest, at::TensorOptions(at::kCPU).dtype(at::kLong)) : device.empty({0})};
+}
+
+}  // namespace sparse_ext::ops

@@ -1,0 +1,79 @@
+// Moves rows of values by maps.
+#include "ops/values.h"
+
+#include "ops/components.h"
+#include "ops/pattern.h"
+
+namespace sparse_ext {
+namespace {
+
+// Checked arguments of merge_values and spread_values.
+struct Move {
+  Move(const Device& device, const Tensor& values, const ops::OptionalTensor& source_map,
+       const ops::OptionalTensor& target_map, int64_t size)
+      : source(checked_map(device, "source", source_map)),
+        target(checked_map(device, "target", target_map)) {
+    SPARSE_CHECK(values.dim() > 0, "expected values with at least one dimension");
+    SPARSE_CHECK(size >= 0, "expected a size that is not negative, got ", size);
+    SPARSE_CHECK(source.defined() || target.defined(), "expected a source or a target, got neither");
+    SPARSE_CHECK(!source.defined() || !target.defined() || source.numel() == target.numel(),
+                 "expected source and target of one length, got ", source.numel(), " and ", target.numel());
+    in = values.contiguous();
+    out = device.empty(joined({size}, values.sizes().slice(1)), values.scalar_type());
+  }
+
+  static Tensor checked_map(const Device& device, const char* argument, const ops::OptionalTensor& map) {
+    if (!map || !map->defined()) {
+      return {};
+    }
+    device.check(argument, *map);
+    SPARSE_CHECK(map->dim() == 1 && map->scalar_type() == at::kLong, "expected ", argument,
+                 " to be an int64 vector, got ", map->scalar_type(), " of shape ", map->sizes());
+    return map->contiguous();
+  }
+
+  int64_t row_size() const { return product(in.sizes().slice(1)); }
+
+  Tensor source;
+  Tensor target;
+  Tensor in;
+  Tensor out;
+};
+
+}  // namespace
+
+MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, const Tensor& target, int64_t row_size) {
+  const auto map = [](const Tensor& t) { return t.defined() ? t.const_data_ptr<int64_t>() : nullptr; };
+  return {.in = bytes_of(in),
+          .out = mutable_bytes_of(out),
+          .source = map(source),
+          .target = map(target),
+          .count = (source.defined() ? source : target).numel(),
+          .sources = in.numel() / row_size,
+          .targets = out.numel() / row_size,
+          .row_bytes = row_size * in.element_size(),
+          .element = element_of(in.scalar_type())};
+}
+
+Tensor ops::merge_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size) {
+  const Device device("_merge_values", values);
+  const Move move(device, values, source, target, size.expect_int());
+  if (move.row_size() > 0) {
+    device.run(device.kernels().values.merge, move_task(move.in, move.out, move.source, move.target, move.row_size()));
+  }
+  return move.out;
+}
+
+Tensor ops::spread_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size) {
+  const Device device("_spread_values", values);
+  const Move move(device, values, source, target, size.expect_int());
+  if (move.row_size() > 0) {
+    MoveTask task = move_task(move.in, move.out, move.source, move.target, move.row_size());
+    std::swap(task.sources, task.targets);
+    const Tensor owner = device.zeros({task.sources});
+    device.run(device.kernels().values.spread, task, owner.mutable_data_ptr<int64_t>());
+  }
+  return move.out;
+}
+
+}  // namespace sparse_ext

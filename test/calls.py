@@ -1,0 +1,38 @@
+"""One way to call the functions that differ by layout or by type."""
+
+import oracle
+import torch_sparse_ext as tse
+from oracle import BLOCKED, COO
+
+
+def convert(x, layout, blocksize=None, ragged=False, **options):
+    if ragged:
+        return tse.to_ragged(x, layout, blocksize, **options)
+    function = getattr(tse, str(layout).replace("torch.", "to_"))
+    return function(x, *([blocksize] if layout in BLOCKED else []), **options)
+
+
+def convert_like(x, case, **options):
+    return convert(x, case.layout, case.blocksize, case.ragged, dense_dim=len(case.dense_shape), **options)
+
+
+def from_triplets(values, indices, size, layout, blocksize=None, ragged=False):
+    function = tse.RaggedSparse.from_triplets if ragged else tse.from_triplets
+    return function(values, indices, size, layout=layout, blocksize=blocksize)
+
+
+def as_leaf(s):
+    """`s` with a gradient to come, and the tensor whose `.grad` will hold it."""
+    if isinstance(s, tse.RaggedSparse):
+        values = s.values.detach().requires_grad_()
+        return s.with_values(values), values
+    leaf = s.detach().requires_grad_()
+    return leaf, leaf
+
+
+def gradient_as_dense(s, grad):
+    if isinstance(s, tse.RaggedSparse):
+        return oracle.dense_of(s.with_values(grad))
+    assert grad.layout in (COO, s.layout)
+    oracle.assert_valid(grad)
+    return oracle.dense_of(grad)

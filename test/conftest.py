@@ -1,0 +1,57 @@
+"""Every test that takes `device` runs on the CPU, on the emulated GPU, and on a GPU if there is one."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import devices
+
+COMMON = {
+    "derandomize": True,
+    "database": None,
+    "deadline": None,
+    "suppress_health_check": list(HealthCheck),
+}
+settings.register_profile("brief", max_examples=20, **COMMON)
+settings.register_profile("usual", max_examples=120, **COMMON)
+settings.register_profile("thorough", max_examples=3000, **COMMON)
+settings.load_profile("usual")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", default=",".join(devices.NAMES), help="comma-separated")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", metafunc.config.getoption("devices").split(","), indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """Its name. Tensors that a test makes without naming a device go there."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    with devices.using(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def host_device(device):
+    """For tests of bad data: on a GPU a device-side assert would end the process's use of it."""
+    if device == "cuda":
+        pytest.skip("a device-side assert cannot be recovered from")
+    return device
+
+
+@pytest.fixture
+def emulation(request):
+    if "emulated" not in request.config.getoption("devices"):
+        pytest.skip("the emulated device is not selected")
+    with devices.using("emulated"):
+        yield devices.emulation()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,209 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import gradcheck, gradgradcheck
+
+import oracle
+import strategies
+import torch_sparse_ext as tse
+from calls import as_leaf, convert, convert_like, from_triplets, gradient_as_dense
+from oracle import BSR, COO, CSC, CSR, dense_of, stored_in
+from strategies import Case, cases, every_kind, formats_for, name_of, random_values
+
+DOUBLES = [torch.float64, torch.complex128]
+FLAT_AND_BATCHED = [*every_kind((4, 6))[:5], *every_kind((2, 4, 6)), Case(COO, (4, 6), coalesced=False)]
+each_kind = pytest.mark.parametrize("case", FLAT_AND_BATCHED, ids=name_of)
+
+
+def check_both_orders(function, *inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    assert gradcheck(function, inputs, fast_mode=True)
+    assert gradgradcheck(function, inputs, fast_mode=True)
+
+
+def triplets_of(case):
+    """Strided values, and a differentiable function from them to a tensor like the case's."""
+    coo = case.but(layout=COO, blocksize=None, ragged=False, coalesced=False).build(exact=False)
+    options = case.shape, case.layout, case.blocksize, case.ragged
+    return coo._values(), lambda values: from_triplets(values, coo._indices(), *options)
+
+
+@given(cases(DOUBLES), st.data())
+def test_structure_gradients_follow_the_stored_pattern(device, case, data):
+    s, leaf = as_leaf(case.build())
+    dims = data.draw(st.permutations(range(len(s.shape))))
+    shape = data.draw(strategies.shapes_like(s.shape, 0))
+    layout, blocksize, dense_dim = data.draw(formats_for(shape))
+    result = tse.reshape(tse.permute(s, dims), shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
+    weights = random_values(shape, case.dtype, exact=True)
+    (grad,) = torch.autograd.grad(tse.to_dense(result), leaf, weights)
+    dense = dense_of(s.detach()).requires_grad_()
+    (expected,) = torch.autograd.grad(dense.permute(dims).reshape(shape), dense, weights)
+    oracle.assert_same(gradient_as_dense(s, grad), expected * stored_in(s.detach()))
+
+
+@given(cases(DOUBLES), st.data())
+def test_a_gradient_of_any_layout_reaches_a_strided_source_but_not_through_padding(device, case, data):
+    x = dense_of(case.build()).requires_grad_()
+    s = convert_like(x, case.but(ragged=False))
+    layout, blocksize, dense_dim = data.draw(formats_for(x.shape, [COO, case.layout]))
+    weights = random_values(x.shape, case.dtype, exact=True)
+    grad = weights if case.ragged else convert(weights, layout, blocksize, dense_dim=dense_dim)
+    stored = oracle.whole_cells(x != 0, len(case.dense_shape), case.blocksize)
+    oracle.assert_same(torch.autograd.grad(s, x, grad)[0], weights * stored)
+
+
+SMALL = [*every_kind((2, 4, 4)), Case(COO, (2, 4), (4,)), Case(BSR, (2, 4), (4,), (1, 2))]
+
+
+@pytest.mark.parametrize("dtype", DOUBLES, ids=str)
+@pytest.mark.parametrize("case", SMALL, ids=name_of)
+class TestGradcheck:
+    def test_reshape_and_permute(self, device, case, dtype):
+        values, build = triplets_of(case.but(dtype=dtype))
+        check_both_orders(lambda v: tse.to_dense(tse.transpose(tse.reshape(build(v), (4, 2, 4)), 0, 2)) ** 2, values)
+
+    def test_conversion(self, device, case, dtype):
+        mask = stored_in(case.build())
+        check_both_orders(lambda x: tse.to_dense(convert_like(x * mask, case)) ** 2, random_values(case.shape, dtype))
+
+    def test_matmul(self, device, case, dtype):
+        values, build = triplets_of(case.but(dtype=dtype))
+        for shape in [(3, 1, 4, 4), (4,)]:
+            other = random_values(shape, dtype)
+            check_both_orders(lambda v, d: tse.matmul(build(v), d), values, other)
+            check_both_orders(lambda v, d: tse.matmul(d, build(v)), values, other)
+
+    def test_masked_matmul(self, device, case, dtype):
+        mask = case.but(dtype=torch.bool).build()
+        scale = 0.5 + 2j if dtype.is_complex else 0.5
+        x, y = random_values((2, 1, 4, 3), dtype), random_values((2, 3, 4), dtype)
+        check_both_orders(lambda x, y: tse.to_dense(tse.masked_matmul(x, y, mask, scale=scale, fill=2)), x, y)
+
+
+@pytest.mark.parametrize("case", SMALL, ids=name_of)
+@pytest.mark.parametrize("dim", [0, -2, -1])
+def test_softmax_gradcheck(device, case, dim):
+    values, build = triplets_of(case)
+    check_both_orders(lambda v: tse.to_dense(tse.softmax(build(v), dim)), values)
+
+
+def test_mask_stack_and_slice_gradcheck(device):
+    mask = torch.rand(3, 4, 4) < 0.4
+
+    def function(x):
+        r = tse.to_ragged(x, BSR, 2, mask=mask)
+        again = tse.to_ragged(tse.stack([r[2], tse.to_sparse_csc(r[0])]), CSC, mask=~mask[:2].mT)
+        return tse.to_dense(again.to_padded()) ** 2
+
+    check_both_orders(function, torch.randn(3, 4, 4).double())
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64], ids=str)
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=str)
+def test_a_leaf_used_twice_with_backward_twice(device, case, dtype, index_dtype):
+    s, leaf = as_leaf(case.but(dtype=dtype, index_dtype=index_dtype).build())
+    other = random_values((6, 3), dtype, exact=True)
+    for _ in range(2):
+        (tse.matmul(s, other).sum() + tse.to_dense(s).sum()).real.backward()
+    expected = 2 * (oracle.wide(other).sum(1).conj() + 1) * stored_in(s.detach())
+    oracle.assert_same(gradient_as_dense(s, leaf.grad), expected)
+    if not case.ragged:
+        is_flat_csr = case.layout == CSR and len(case.shape) == 2 and dtype.itemsize > 2
+        assert leaf.grad.layout == (CSR if is_flat_csr else COO)
+
+
+@each_kind
+def test_second_derivatives_through_a_leaf(device, case):
+    s, leaf = as_leaf(case.build())
+    (grad,) = torch.autograd.grad(tse.to_dense(s).pow(3).sum(), leaf, create_graph=True)
+    first = tse.to_dense(s.with_values(grad) if case.ragged else grad)
+    (second,) = torch.autograd.grad(first.sum(), leaf)
+    oracle.assert_same(first.detach(), 3 * dense_of(s.detach()) ** 2)
+    oracle.assert_same(gradient_as_dense(s, second), 6 * dense_of(s.detach()))
+
+
+@pytest.mark.parametrize("case", [case for case in FLAT_AND_BATCHED if not case.ragged], ids=name_of)
+@pytest.mark.parametrize("observer", ["none", "retain_grad", "hook", "grad"])
+def test_an_intermediate_used_twice(device, case, observer):
+    x = dense_of(case.build(exact=False)).requires_grad_()
+    s = convert_like(x, case)
+    seen = []
+    if observer == "retain_grad":
+        s.retain_grad()
+    if observer == "hook":
+        s.register_hook(seen.append)
+    loss = tse.to_dense(s).sum() + tse.matmul(s, torch.full((6,), 2.0).double()).sum()
+    if observer == "grad":
+        x.grad, *seen = torch.autograd.grad(loss, (x, s))
+    else:
+        loss.backward()
+    oracle.assert_same(x.grad, 3.0 * (x != 0))
+    if observer != "none":
+        grad = s.grad if observer == "retain_grad" else seen[0]
+        oracle.assert_same(dense_of(grad), 3.0 * stored_in(s.detach()))
+
+
+def test_mixed_with_torchs_own_operators(device):
+    x = dense_of(Case(CSR, (4, 6)).build(exact=False)).requires_grad_()
+    ones = torch.ones(6, 1).double()
+    for loss in (
+        tse.matmul(x.to_sparse_csr(), ones).sum(),
+        tse.matmul(x.to_sparse(), ones).sum(),
+        tse.to_sparse_csr(x).values().sum(),
+        tse.to_sparse_csr(x).sum(),
+        tse.to_sparse_coo(x).coalesce().values().sum(),
+        torch.sparse.mm(tse.to_sparse_coo(x), ones).sum(),
+    ):
+        oracle.assert_same(torch.autograd.grad(loss, x)[0], (x != 0).double())
+
+
+def test_repeats_in_a_coo_tensor_of_torchs_making(device):
+    values = torch.tensor([1.0, 2, 3], requires_grad=True)
+    s = torch.sparse_coo_tensor(torch.tensor([[0, 0, 0], [1, 0, 1]]), values, (1, 2))
+    tse.matmul(s, torch.tensor([10.0, 20])).sum().backward()
+    assert values.grad.tolist() == [20, 10, 20]
+
+
+@each_kind
+@pytest.mark.parametrize("through", ["the sparse tensor", "its source"])
+def test_changing_values_before_backward_raises(device, case, through):
+    values = oracle.values_of(case.build()).clone()
+    s = strategies.with_values(case.build(), values)
+    loss = tse.matmul(s, torch.ones(6, 2).double().requires_grad_()).sum()
+    (values if through == "its source" else oracle.values_of(s)).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_changing_the_values_of_triplets_before_backward_raises(device):
+    values = torch.ones(2, requires_grad=True)
+    s = tse.from_triplets(values, torch.tensor([[0, 1], [0, 1]]), (2, 2))
+    loss = tse.matmul(s, torch.ones(2, 2, requires_grad=True)).sum()
+    with torch.no_grad():
+        values.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@each_kind
+def test_an_inference_tensor_as_the_sparse_operand(device, case):
+    with torch.inference_mode():
+        s = case.build()
+        expected = tse.matmul(tse.softmax(s), torch.ones(6).double())
+    other = torch.ones(6).double().requires_grad_()
+    result = tse.matmul(tse.softmax(s), other)
+    tse.matmul(s, other).sum().backward()
+    assert torch.equal(result, expected)
+    with torch.inference_mode():
+        oracle.assert_same(other.grad, dense_of(s).reshape(-1, 6).sum(0))
+
+
+def test_forward_mode_is_refused_rather_than_dropped():
+    r = Case(CSR, (3, 3), ragged=True).build()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(torch.ones(3).double(), torch.ones(3).double())
+        with pytest.raises(RuntimeError, match="jvp is not implemented"):
+            r @ dual

@@ -1,0 +1,170 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import devices
+import oracle
+import strategies
+import torch_sparse_ext as tse
+from oracle import BSC, BSR, COO, CSC, CSR, assert_product, dense_of, stored_in, wide
+from strategies import NUMBERS, Case, cases, random_values, restrided, stridings
+
+widths = st.sampled_from([1, 2, 3, 4, 7, 8, 16, 17, 40, 0])
+
+
+@st.composite
+def batches_for(draw, batch):
+    """Batch shapes that broadcast with `batch`."""
+    own = [draw(st.sampled_from([size, size, 1] if size != 1 else [1, 2])) for size in batch]
+    full = [*draw(st.lists(st.integers(1, 2), max_size=1)), *own]
+    return tuple(full[draw(st.integers(0, len(full))) :])
+
+
+def check_matmul(s, other, sparse_is_left):
+    a, b = (s, other) if sparse_is_left else (other, s)
+    x, y = (dense_of(s), wide(other)) if sparse_is_left else (wide(other), dense_of(s))
+    result = tse.matmul(a, b)
+    assert result.dtype == other.dtype
+    assert result.is_contiguous()
+    x, y = x.cpu(), y.cpu()  # CUDA has no integer product.
+    assert_product(result.cpu(), x @ y, x.abs() @ y.abs(), x.shape[-1])
+
+
+def check_masked_matmul(x, y, mask, scale=1, fill=0):
+    result = tse.masked_matmul(x, y, mask, scale=scale, fill=fill)
+    oracle.assert_valid(result)
+    assert (type(result), result.layout, result.dtype) == (type(mask), mask.layout, x.dtype)
+    assert oracle.blocksize_of(result) == oracle.blocksize_of(mask)
+    stored = stored_in(mask).cpu()
+    keep = dense_of(mask).cpu() != 0 if mask.dtype == torch.bool else stored
+    x, y = wide(x).cpu(), wide(y).cpu()
+    exact = torch.where(keep, scale * (x @ y), fill) * stored
+    assert torch.equal(stored_in(result).cpu(), stored.expand(exact.shape))
+    actual = dense_of(result).to(result.dtype).cpu()
+    assert_product(actual, exact, abs(scale) * (x.abs() @ y.abs()) * keep, x.shape[-1])
+
+
+@given(cases(NUMBERS, min_dims=1), st.booleans(), widths, stridings, st.data())
+def test_matmul(device, case, sparse_is_left, width, striding, data):
+    s = case.build(exact=not case.coalesced)
+    inner = s.shape[-1 if sparse_is_left or len(s.shape) == 1 else -2]
+    matrix = (inner, width) if sparse_is_left else (width, inner)
+    shape = (inner,) if data.draw(st.integers(0, 5)) == 5 else (*data.draw(batches_for(s.shape[:-2])), *matrix)
+    check_matmul(s, restrided(random_values(shape, case.dtype), striding), sparse_is_left)
+
+
+@given(cases([torch.bool, torch.float32], min_dims=2), st.sampled_from(NUMBERS), widths, st.data())
+def test_masked_matmul(device, case, dtype, depth, data):
+    mask = case.build()
+    *batch, rows, columns = mask.shape
+    batch = data.draw(batches_for(batch))
+    x = random_values((*batch, rows, depth), dtype)
+    y = random_values((*batch[data.draw(st.integers(0, len(batch))) :], depth, columns), dtype)
+    scale = data.draw(st.sampled_from([1, 2, 0.5j if dtype.is_complex else 3]))
+    x, y = (restrided(operand, data.draw(stridings)) for operand in (x, y))
+    check_masked_matmul(x, y, mask, scale, fill=5)
+
+
+TILE_SHAPES = [
+    (CSR, None, 147),
+    (CSC, None, 272),
+    (BSR, (16, 16), 64),
+    (BSC, (16, 32), 83),
+    (BSR, (32, 32), 136),
+    (BSC, (32, 32), 48),
+    (BSR, (13, 9), 35),
+    (BSR, (40, 19), 5),
+    (BSC, (4, 4), 72),
+    (BSR, (7, 2), 1),
+]
+
+
+@pytest.mark.parametrize("dtype", [*strategies.REAL, torch.complex64, torch.int8], ids=str)
+@pytest.mark.parametrize(("layout", "blocksize", "width"), TILE_SHAPES, ids=str)
+@pytest.mark.parametrize("striding", ["contiguous", "transposed", "offset"])
+def test_every_tile(device, dtype, layout, blocksize, width, striding):
+    rows, columns = (3 * blocksize[0], 4 * blocksize[1]) if blocksize else (37, 50)
+    case = Case(layout, (2, rows, columns), (), blocksize, True, dtype=dtype, striding=striding)
+    s = case.build(exact=False)
+
+    def operand(*shape):
+        return restrided(random_values((2, *shape), dtype), striding)
+
+    check_matmul(s, operand(columns, width), True)
+    check_matmul(s, operand(width, rows), False)
+    check_masked_matmul(operand(rows, width), operand(width, columns), case.but(dtype=torch.bool).build(), 2, 3)
+
+
+def long_row(dtype):
+    """One row holds nearly all entries, and the matrix is too wide for a packed panel."""
+    x = random_values((2, 4, 40_000), dtype) * (torch.rand(2, 4, 40_000) < 0.001)
+    x[1, 2] = random_values((40_000,), dtype)
+    return tse.to_ragged(x, CSR)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1, 33])
+def test_a_very_long_row(dtype, width):
+    s = long_row(dtype)
+    check_matmul(s, random_values((3, 2, 40_000, width), dtype), True)
+    check_matmul(s.mT, random_values((width, 40_000), dtype), False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("blocksize", [None, (16, 16), (3, 5)], ids=str)
+def test_the_same_bits_on_1_2_and_5_threads(dtype, blocksize):
+    case = Case(BSR if blocksize else CSR, (3, 480, 480), (), blocksize, True, dtype=dtype, density=0.2)
+    s, heavy = case.build(exact=False), long_row(dtype)
+    x, y = (random_values((3, 480, 200), dtype).requires_grad_() for _ in range(2))
+    vector = random_values((40_000,), dtype)
+
+    def results(count):
+        with devices.threads(count):
+            out = tse.softmax(tse.masked_matmul(x, y.mT, s, scale=0.1)) @ y + (x.mT @ s).mT
+            return [out, *torch.autograd.grad(out.square().sum(dtype=torch.float64), (x, y)), heavy @ vector]
+
+    expected = results(1)
+    for count in (2, 5):
+        torch.testing.assert_close(results(count), expected, rtol=0, atol=0)
+    check_matmul(s, x.detach(), True)
+    check_matmul(s, x.detach().mT, False)
+    check_masked_matmul(x.detach(), y.detach().mT, s)
+
+
+@pytest.mark.parametrize("case", strategies.every_kind((32, 48), (16, 16), dtype=torch.half), ids=strategies.name_of)
+def test_what_is_not_stored_never_meets_an_infinity(device, case):
+    s = case.but(density=0.3).build()
+    s = strategies.with_values(s, torch.ones_like(oracle.values_of(s)))
+    other = torch.ones(48, 20, dtype=case.dtype)
+    other[17] = math.inf
+    expected = dense_of(s).sum(1).masked_fill(stored_in(s)[:, 17], math.inf)
+    oracle.assert_same(tse.matmul(s, other), expected[:, None].expand(-1, 20))
+
+
+def test_an_expanded_operand(device):
+    s = Case(BSC, (3, 8, 12), (), (2, 3), True).build()
+    check_matmul(s, torch.tensor(2.0).double().expand(3, 12, 40), True)
+    check_matmul(s, torch.randn(40, 1).double().expand(3, 40, 8), False)
+    check_masked_matmul(torch.randn(1, 9).expand(8, 9), torch.randn(9, 1).expand(3, 9, 12), s)
+
+
+def test_the_kept_transpose_follows_changed_indices(host_device):
+    r = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR)
+    ones = torch.ones(2)
+    assert (ones @ r).tolist() == [1, 2, 0]
+    r.plain_indices[0] = 2
+    assert (ones @ r).tolist() == [0, 2, 1]
+    r.plain_indices.numpy()[1] = 0  # This leaves the version counter alone.
+    assert (ones @ r).tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize("layout", [COO, CSR])
+def test_operators_and_torch_matmul(device, layout):
+    r = tse.to_ragged(Case(layout, (4, 4)).build(), CSR)
+    other = torch.randn(4, 4).double()
+    torch.testing.assert_close(r @ other, dense_of(r) @ other)
+    torch.testing.assert_close(other @ r, other @ dense_of(r))
+    torch.testing.assert_close(torch.matmul(r, other), dense_of(r) @ other)

@@ -1,0 +1,86 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import devices
+import oracle
+import strategies
+import torch_sparse_ext as tse
+from calls import from_triplets
+from oracle import COO, CSC, CSR, assert_means
+from strategies import cases
+
+
+@given(cases(), st.booleans())
+def test_any_order_with_repeats(device, case, as_vectors):
+    coo = case.but(layout=COO, blocksize=None, ragged=False, coalesced=False).build()
+    indices = coo._indices().to(case.index_dtype)
+    indices = tuple(indices) if as_vectors and len(indices) else indices
+    s = from_triplets(coo._values(), indices, case.shape, case.layout, case.blocksize, case.ragged)
+    assert_means(s, oracle.dense_of(coo), oracle.stored_in(coo))
+    assert (s.layout, oracle.blocksize_of(s)) == (case.layout, case.blocksize)
+    if case.layout != COO:
+        assert oracle.arrays_of(s)[0].dtype == case.index_dtype
+    elif math.prod(case.shape) > 0:
+        assert torch.equal(s._indices(), coo._indices())
+        assert not s.is_coalesced() or s._nnz() < 2
+
+
+@pytest.mark.parametrize("spread", ["even", "one row", "one cell", "sorted", "huge"])
+@pytest.mark.parametrize("layout", [COO, CSR, CSC])
+def test_many_triplets(device, spread, layout):
+    count = 5000 if device == "emulated" else 200_000
+    size = (2**31, 2**31) if spread == "huge" and layout == COO else (3000, 50_000)
+    row, column = (torch.randint(n, (count,)) for n in size)
+    if spread in ("one row", "one cell"):
+        row[count // 10 :] = 7
+    if spread == "one cell":
+        column[count // 10 :] = 9
+    if spread == "sorted":
+        row, column = row.sort().values, column.sort().values
+    values = torch.randint(9, (count,)).double()
+    expected = torch.sparse_coo_tensor(torch.stack([row, column]), values, size).coalesce()
+    s = tse.from_triplets(values, (row, column), size, layout=layout)
+    oracle.assert_valid(s)
+    actual = tse.to_sparse_coo(s)
+    assert torch.equal(actual.indices(), expected.indices())
+    assert torch.equal(actual.values(), expected.values())
+
+
+def test_repeats_add_up_in_the_callers_order_on_any_number_of_threads():
+    values, indices = torch.randn(300_000), torch.randint(40, (2, 300_000))
+    expected = torch.zeros(1600)
+    with devices.threads(1):
+        expected.index_add_(0, indices[0] * 40 + indices[1], values)
+    for count in (1, 2, 5):
+        with devices.threads(count):
+            r = tse.RaggedSparse.from_triplets(values, indices, (40, 40))
+        assert torch.equal(r.values, expected)
+
+
+def test_half_precision_repeats_add_up_in_float32(device):
+    ones, zeros = torch.ones(600, dtype=torch.bfloat16), torch.zeros(2, 600, dtype=torch.int64)
+    assert tse.from_triplets(ones, zeros, (1, 1), layout=CSR).values().tolist() == [600]
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_coo_on_meta_tensors(index_dtype):
+    values = torch.empty(5, 3, device="meta", requires_grad=True)
+    indices = torch.empty(2, 5, dtype=index_dtype, device="meta")
+    for form in (indices, tuple(indices)):
+        s = tse.from_triplets(values, form, (4, 6, 3))
+        assert (s.device.type, s.layout, s.shape, s.dense_dim()) == ("meta", COO, (4, 6, 3), 1)
+        assert s.requires_grad
+
+
+@pytest.mark.parametrize("case", strategies.every_kind((2, 3), (1, 1)), ids=strategies.name_of)
+@pytest.mark.parametrize(("row", "column", "detail"), [(0, 3, "3 .* size 3"), (1, -1, "-1 .* size 3")])
+def test_a_bad_index_gives_itself_and_the_bound(host_device, case, row, column, detail):
+    indices = torch.tensor([[row], [column]])
+    message = f"from_triplets: .*index {detail}" if host_device == "cpu" else "device-side assert"
+    for form in (indices, tuple(indices)):
+        with pytest.raises(RuntimeError, match=message):
+            from_triplets(torch.ones(1), form, case.shape, case.layout, case.blocksize, case.ragged)

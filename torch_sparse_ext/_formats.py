@@ -1,0 +1,58 @@
+"""Layouts, and the list in which component operators take a format (see csrc/ops/format.h)."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+# A layout's place here is its code, in operator arguments and in saved files.
+LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
+COLUMN_MAJOR = (torch.sparse_csc, torch.sparse_bsc)
+TRANSPOSED = {
+    torch.sparse_csr: torch.sparse_csc,
+    torch.sparse_csc: torch.sparse_csr,
+    torch.sparse_bsr: torch.sparse_bsc,
+    torch.sparse_bsc: torch.sparse_bsr,
+}
+
+Blocksize = int | Sequence[int]
+
+
+class Format(NamedTuple):
+    layout: torch.layout
+    coalesced: bool
+    blocksize: tuple[int, int]
+    dense_dim: int
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def decode(code: Sequence[int]) -> "Format":
+        return Format(LAYOUTS[code[0]], bool(code[1]), (code[2], code[3]), code[4], tuple(code[5:]))
+
+    def encode(self) -> list[int]:
+        code = LAYOUTS.index(self.layout)
+        return [code, int(self.coalesced), *self.blocksize, self.dense_dim, *self.shape]
+
+    @property
+    def sparse_dim(self) -> int:
+        return len(self.shape) - self.dense_dim
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return (*(self.blocksize if self.layout in BLOCKED else ()), *self.shape[self.sparse_dim :])
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.shape[: self.sparse_dim - 2]
+
+    @property
+    def lines(self) -> int:
+        """The length of one matrix's compressed axis."""
+        axis = 1 if self.layout in COLUMN_MAJOR else 0
+        return self.shape[self.sparse_dim - 2 + axis] // self.blocksize[axis]
+
+    @property
+    def offset_count(self) -> int:
+        return math.prod(self.batch_shape) * self.lines + 1

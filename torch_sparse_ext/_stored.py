@@ -1,0 +1,45 @@
+"""The stored form of a RaggedSparse, shared by pickles and state dicts. See docs/saving.md."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._formats import LAYOUTS
+
+VERSION = 1
+ARRAYS = ("compressed_indices", "plain_indices", "values")
+KEYS = ("format", *ARRAYS)
+
+
+def header(shape: Sequence[int], layout: torch.layout) -> list[int]:
+    return [VERSION, LAYOUTS.index(layout), *shape]
+
+
+def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[int], torch.layout]:
+    """The arguments for RaggedSparse, which checks the rest."""
+    if not isinstance(stored, Mapping):
+        raise _damaged(f"expected a dict, got {type(stored).__name__}")
+    fields = stored.get("format")
+    if isinstance(fields, Tensor) and not fields.is_meta:
+        fields = fields.tolist()
+    if not isinstance(fields, list) or len(fields) < 2 or any(type(f) is not int for f in fields):
+        raise _damaged(f"expected 'format' to be [version, layout, *shape], got {fields!r}")
+    version, layout, *shape = fields
+    if version > VERSION:
+        raise RuntimeError(
+            f"this RaggedSparse was saved in format version {version}, and this torch_sparse_ext "
+            f"reads up to version {VERSION}: upgrade it"
+        )
+    if version < 1 or not 1 <= layout < len(LAYOUTS):
+        raise _damaged(f"expected version 1 and a layout from 1 to 4, got {version} and {layout}")
+    for key in ARRAYS:
+        if not isinstance(stored.get(key), Tensor):
+            raise _damaged(f"expected {key!r} to be a tensor, got {type(stored.get(key)).__name__}")
+    compressed, plain, values = (stored[key] for key in ARRAYS)
+    return compressed, plain, values, shape, LAYOUTS[layout]
+
+
+def _damaged(reason: str) -> RuntimeError:
+    return RuntimeError(f"the saved RaggedSparse is damaged: {reason}")
