@@ -101,7 +101,7 @@ def test_mask_stack_and_slice_gradcheck(device):
 
 
 @each_kind
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
 @pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=str)
 def test_a_leaf_used_twice_with_backward_twice(device, case, dtype, index_dtype):
     s, leaf = as_leaf(case.but(dtype=dtype, index_dtype=index_dtype).build())

@@ -157,12 +157,14 @@ struct Unpack : Function<Unpack> {
     if (!grads[0].defined()) {
       return {{}, {}, {}};
     }
-    if (ctx->saved_data["has_origin"].toBool() && !is_observed(*torch::autograd::get_current_node()->next_edge(0).function)) {
+    Node& producer = *torch::autograd::get_current_node()->next_edge(0).function;
+    if (ctx->saved_data["has_origin"].toBool() && !is_observed(producer)) {
       return {{}, grads[0], {}};
     }
     // Repeats of a position each have its whole gradient, which a sparse tensor would add up.
     const Sparse grad = without_repeats(saved_pattern(saved, grads[0]));
-    const bool keeps_layout = grad.format.is_coo() || accumulates_as_csr(grad.format, grad.values);
+    // retain_grad() fails on a CSR gradient.
+    const bool keeps_layout = grad.format.is_coo() || (accumulates_as_csr(grad.format, grad.values) && producer.retains_grad_hooks().empty());
     return {packed(keeps_layout ? grad : converted(grad, {.layout = Layout::Sparse})), {}, {}};
   }
 };
@@ -200,17 +202,21 @@ Tensor packed(const Sparse& sparse) {
 }
 
 void watch_values(const Tensor& result, const Tensor& sparse) {
-  const Tensor values = raw_values(sparse);
-  if (!result.requires_grad() || values.is_inference()) {
+  if (!result.requires_grad()) {
     return;
   }
-  const c10::VariableVersion counter = variable::version_counter(values);
-  result.register_hook([counter, expected = counter.current_version()](const Tensor&) {
-    TORCH_CHECK(counter.current_version() == expected,
-                "one of the variables needed for gradient computation has been modified by an inplace "
-                "operation: the values of a sparse operand are at version ", counter.current_version(),
-                "; expected version ", expected, " instead.");
-  });
+  for (const Tensor& watched : {sparse, raw_values(sparse)}) {
+    if (watched.is_inference()) {
+      continue;
+    }
+    const c10::VariableVersion counter = variable::version_counter(watched);
+    result.register_hook([counter, expected = counter.current_version()](const Tensor&) {
+      TORCH_CHECK(counter.current_version() == expected,
+                  "one of the variables needed for gradient computation has been modified by an inplace "
+                  "operation: the values of a sparse operand are at version ", counter.current_version(),
+                  "; expected version ", expected, " instead.");
+    });
+  }
 }
 
 }  // namespace sparse_ext

@@ -15,8 +15,8 @@ Sparse unpacked(const char* argument, const Tensor& tensor);
 // Pads the matrices to one NSE.
 Tensor packed(const Sparse& sparse);
 
-// Makes `result`'s backward fail if the strided tensor from which `sparse` was built changes
-// first. torch gives that tensor and the sparse one separate version counters.
+// Makes `result`'s backward fail if the values of `sparse` change first, through it or through the
+// strided tensor that it was built from. torch gives the two separate version counters.
 void watch_values(const Tensor& result, const Tensor& sparse);
 
 }  // namespace sparse_ext

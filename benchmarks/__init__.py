@@ -1,0 +1,1 @@
+"""`make bench`: each workload beside its peers. docs/performance.md gives the method."""

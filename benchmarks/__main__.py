@@ -1,0 +1,48 @@
+import argparse
+import warnings
+from pathlib import Path
+
+import torch
+
+import torch_sparse_ext as tse
+
+from . import compute_rows, measure, plots, reports  # noqa: F401
+from .workload import ROWS, Setting
+
+TABLES = ("peers", "overhead", "scaling", "crossover")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("rows", nargs="*", help="only the rows whose names contain one of these")
+parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+parser.add_argument("--tables", nargs="+", choices=(*TABLES, "all"), default=TABLES[:2])
+parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="a folder with dlmc/")
+parser.add_argument("--plots", type=Path, help="a folder to draw the plots in")
+options = parser.parse_args()
+if options.device == "cuda" and not torch.cuda.is_available():
+    print("No GPU is visible, so nothing was measured.")
+    raise SystemExit
+
+warnings.filterwarnings("ignore", "Sparse .*")
+setting = Setting(options.device, data=options.data)
+tables = TABLES if "all" in options.tables else options.tables
+rows = [row for row in ROWS if not options.rows or any(part in row.name for part in options.rows)]
+threads = torch.get_num_threads()
+if options.device == "cuda":
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
+else:
+    vectors = tse.build_info()["instruction_set"]
+    print(f"torch {torch.__version__}, {threads} threads, {vectors}, FMA peak {measure.fma_peak(threads):.0f} GFLOP/s")
+
+if "peers" in tables:
+    ratios = reports.against_peers(rows, setting, options.rounds)
+    if options.plots:
+        plots.draw_ratios(ratios, options.plots / "ratios.png")
+if "overhead" in tables:
+    reports.overhead(setting)
+if "scaling" in tables:
+    reports.scaling(rows, setting, options.rounds)
+if "crossover" in tables:
+    curves = plots.crossover(setting, min(options.rounds, 5))
+    if options.plots:
+        plots.draw_crossover(curves, options.plots / "crossover.png")

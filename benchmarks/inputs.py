@@ -1,0 +1,49 @@
+"""Seeded inputs for the rows."""
+
+import torch
+
+import torch_sparse_ext as tse
+from examples.smtx import read_mask
+
+# The entries of the six pruned layers, for generated stand-ins.
+PRUNED_NSE = (58_872, 20_000, 20_400, 21_700, 21_500, 16_100)
+
+
+def rising_mask(batch, rows, columns, low, high, block=1, scale=1):
+    """Density rises evenly from `low` to `high` across the batch, which is repeated `scale` times."""
+    density = torch.linspace(low, high, batch).repeat(scale).view(-1, 1, 1)
+    mask = torch.rand(batch * scale, rows // block, columns // block) < density
+    return mask.repeat_interleave(block, 1).repeat_interleave(block, 2) if block > 1 else mask
+
+
+def randn(setting, *shape):
+    return torch.randn(shape).to(setting.device, setting.dtype)
+
+
+def filled(setting, mask):
+    return (torch.rand(mask.shape).add_(0.5).mul_(mask)).to(setting.device, setting.dtype)
+
+
+def pruned_layers(setting):
+    """The dense (6, 2048, 512) batch, and a note if it is not the real one."""
+    files = sorted(setting.data.glob("dlmc/*ffn_conv1*")) if setting.data else []
+    if files:
+        mask, note = torch.stack([read_mask(file) for file in files]), ""
+    else:
+        mask = torch.stack([torch.rand(2048, 512) < nse / (2048 * 512) for nse in PRUNED_NSE])
+        note = "generated pattern: no data folder"
+    return filled(setting, mask.repeat(setting.scale, 1, 1)), note
+
+
+def sorted_coo(setting, shape, count):
+    cells = torch.randint(torch.Size(shape).numel(), (count * setting.scale,)).unique()
+    indices = torch.stack(torch.unravel_index(cells, shape)).to(setting.device)
+    return torch.sparse_coo_tensor(indices, randn(setting, len(cells)), shape, is_coalesced=True)
+
+
+def power_law_graph(setting, nodes=100_000, edges=2_000_000):
+    """Degrees fall as rank^-0.8 on both ends of the edges, in shuffled node order."""
+    nodes, edges = nodes * setting.scale, edges * setting.scale
+    ends = [torch.randperm(nodes)[(torch.rand(edges).double() ** 5 * nodes).long()] for _ in range(2)]
+    ends = [end.to(setting.device) for end in ends]
+    return tse.RaggedSparse.from_triplets(randn(setting, edges), ends, (nodes, nodes))

@@ -1,0 +1,90 @@
+"""Clocks, memory, and what the machine could do at best."""
+
+import ctypes
+import functools
+import gc
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import torch_sparse_ext as tse
+
+from .workload import Contender
+
+
+def time_once(contender, device):
+    """Milliseconds. The result is freed after the clock stops."""
+    arguments = contender.prepare()
+    if device == "cuda":
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        start.record()
+        _result = contender.run(*arguments)
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop)
+    start = time.perf_counter()
+    _result = contender.run(*arguments)
+    return (time.perf_counter() - start) * 1e3
+
+
+def medians(contenders, device, rounds):
+    """Each contender runs once per round, in turns."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            times[name].append(time_once(contender, device))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def bytes_in(result):
+    if isinstance(result, list | tuple):
+        return sum(map(bytes_in, result))
+    if isinstance(result, torch.Tensor) and result.is_sparse:
+        return result._indices().nbytes + result._values().nbytes
+    return result.nbytes
+
+
+def peak_memory(contender, device):
+    """The most that one call adds to the process's resident memory, and its result."""
+    arguments = contender.prepare()
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = contender.run(*arguments)
+        return torch.cuda.max_memory_allocated() - before, result
+
+    def high_water():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = high_water()
+    result = contender.run(*arguments)
+    return high_water() - before, result
+
+
+def memory_limit(read, written, device):
+    """Milliseconds to read and write that many bytes once, in memory that is already mapped."""
+    source, target = (torch.ones(max(size // 4, 1), device=device) for size in (read, written))
+    return medians({"": Contender(lambda: (source.amax(), target.fill_(2)))}, device, 7)[""]
+
+
+@functools.cache
+def fma_peak(threads):
+    """GFLOP/s, with the vectors that the library uses here."""
+    flags = {
+        "avx512": ["-DVECTOR_BYTES=64", "-mavx512f"],
+        "avx2": ["-DVECTOR_BYTES=32", "-mavx2", "-mfma"],
+        "portable": ["-DVECTOR_BYTES=16"],
+    }[tse.build_info()["instruction_set"]]
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, "fma_peak"), Path(__file__).with_name("fma_peak.cpp")
+        subprocess.run(["c++", "-O3", "-fopenmp", "-ffp-contract=fast", *flags, source, "-o", program], check=True)
+        return float(subprocess.check_output([program, str(threads)]))

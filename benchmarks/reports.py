@@ -1,0 +1,132 @@
+"""The tables that `make bench` prints, as Markdown."""
+
+import contextlib
+import functools
+import timeit
+from dataclasses import replace
+
+import torch
+
+import torch_sparse_ext as tse
+
+from . import measure
+
+
+def print_line(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_line(*cells)
+    print_line(*["---"] * len(cells))
+
+
+def build(row, setting):
+    torch.manual_seed(0)
+    return row.build(setting)
+
+
+def working_peers(workload, result):
+    """Checks that every peer agrees with `result`. One that this torch refuses is named in a note."""
+    expected = workload.comparable(result)
+    peers, notes = {}, []
+    for name, peer in workload.peers.items():
+        try:
+            theirs = peer.run(*peer.prepare())
+        except (RuntimeError, NotImplementedError) as error:
+            notes.append(f"{name} fails: {str(error).splitlines()[0][:60]}")
+            continue
+        for ours, other in zip(expected, workload.comparable(theirs), strict=True):
+            tolerance = 1e-4 * float(ours.abs().max()) if ours.is_floating_point() else 0
+            torch.testing.assert_close(ours, other, rtol=0, atol=tolerance, check_device=False)
+        peers[name] = peer
+    return peers, notes
+
+
+def limit_of(workload, result, ms, device):
+    if not workload.flops:
+        return f"{measure.memory_limit(workload.input_bytes, measure.bytes_in(result), device):.2f} ms"
+    rate = workload.flops / ms / 1e6
+    if device != "cpu":
+        return f"{rate:.0f} GFLOP/s reached"
+    peak = measure.fma_peak(torch.get_num_threads())
+    return f"{workload.flops / peak / 1e6:.2f} ms ({rate / peak:.0%} of peak)"
+
+
+def against_peers(rows, setting, rounds):
+    """Returns each row's ratio and target."""
+    print_header("row", "ours (ms)", "peers (ms)", "ratio", "target", "limit", "notes")
+    ratios = {}
+    for row in rows:
+        workload = build(row, setting)
+        result = workload.ours.run(*workload.ours.prepare())
+        peers, notes = working_peers(workload, result)
+        times = measure.medians({"ours": workload.ours, **peers, **workload.beside}, setting.device, rounds)
+        ranked = sorted(peers, key=times.get)
+        ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
+        ratios[row.name] = ratio, row.target
+        notes += [f"{name} {times[name]:.2f} ms" for name in workload.beside]
+        print_line(
+            row.name,
+            f"{times['ours']:.2f}",
+            "; ".join(f"{name} {times[name]:.1f}" for name in ranked),
+            f"{ratio:.1f}" + (" (short)" if ratio < row.target else ""),
+            f"{row.target:g}",
+            limit_of(workload, result, times["ours"], setting.device),
+            "; ".join(filter(None, [*notes, workload.note])),
+        )
+    return ratios
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
+
+
+def scaling(rows, setting, rounds):
+    """Ours alone: threads, bfloat16, ten times the size, and peak memory over the result's."""
+    print_header("row", "1 thread (ms)", "2 threads (ms)", "bfloat16 (ms)", "10x size: time", "memory", "10x size: memory", "bound")
+    setting = replace(setting, with_peers=False)
+
+    def timed(contender, count=2):
+        with threads(count):
+            return measure.medians({"": contender}, setting.device, rounds)[""]
+
+    def memory(contender):
+        peak, result = measure.peak_memory(contender, setting.device)
+        size = measure.bytes_in(result)
+        return f"{peak / size:.2f}x" if size > 2**22 else f"{peak / 2**20:.1f} MB"
+
+    for row in rows:
+        ours = build(row, setting).ours
+        one, two, peak = timed(ours, 1), timed(ours), memory(ours)
+        half = timed(build(row, replace(setting, dtype=torch.bfloat16)).ours)
+        ours = build(row, replace(setting, scale=10)).ours
+        large = f"{timed(ours) / two:.1f}x"
+        print_line(row.name, f"{one:.2f}", f"{two:.2f}", f"{half:.2f}", large, peak, memory(ours), f"{row.memory_bound:g}x")
+
+
+def overhead(setting):
+    x = torch.tensor([[[0.0, 5], [0, 0]], [[2, 6], [0, 3]]], device=setting.device)
+    r, s, coo = tse.to_ragged(x, torch.sparse_csr), tse.to_sparse_csr(x), tse.to_sparse_coo(x)
+    bind = functools.partial
+    calls = {
+        "conversion": (bind(tse.to_ragged, x, torch.sparse_bsr, 1), bind(tse.to_sparse_bsr, x, 1)),
+        "from_triplets": tuple(
+            bind(function, coo.values(), coo.indices(), x.shape, layout=torch.sparse_csr)
+            for function in (tse.RaggedSparse.from_triplets, tse.from_triplets)
+        ),
+        "to_dense": tuple(bind(tse.to_dense, each) for each in (r, s)),
+        "reshape": tuple(bind(tse.reshape, each, (2, 4)) for each in (r, s)),
+        "permute": tuple(bind(tse.permute, each, (1, 0, 2)) for each in (r, s)),
+        "matmul": tuple(bind(tse.matmul, each, x) for each in (r, s)),
+        "masked_matmul": tuple(bind(tse.masked_matmul, x, x, each) for each in (r, s)),
+        "softmax": tuple(bind(tse.softmax, each) for each in (r, s)),
+    }
+    print_header("call on a (2, 2, 2) input", "ragged (µs)", "padded (µs)")
+    for name, pair in calls.items():
+        print_line(name, *(f"{sorted(timeit.repeat(call, number=1000))[2] * 1e3:.1f}" for call in pair))

@@ -1,0 +1,59 @@
+"""What a benchmark row is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str = "cpu"
+    dtype: torch.dtype = torch.float32
+    scale: int = 1  # Multiplies the batch, or the NSE together with the rows.
+    data: Path | None = None
+    with_peers: bool = True
+
+    @property
+    def has_scipy(self):
+        return self.with_peers and self.device == "cpu"
+
+
+@dataclass
+class Contender:
+    """Only `run` is timed. It gets what `prepare` returns, anew for each call."""
+
+    run: Callable
+    prepare: Callable = tuple
+
+
+@dataclass
+class Workload:
+    ours: Contender
+    peers: dict = field(default_factory=dict)
+    # Takes any contender's result to a list of strided tensors that can be compared.
+    comparable: Callable = lambda result: [result]
+    beside: dict = field(default_factory=dict)  # Our own variants, with no target.
+    input_bytes: int = 0  # For rows that memory limits,
+    flops: int = 0  # and for those that arithmetic does.
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    target: float
+    build: Callable
+    memory_bound: float = 1.5
+
+
+ROWS = []
+
+
+def row(name, target, memory_bound=1.5, **arguments):
+    def register(build):
+        ROWS.append(Row(name, target, lambda setting: build(setting, **arguments), memory_bound))
+        return build
+
+    return register
