@@ -143,15 +143,16 @@ def backward(setting, block):
 
 
 @row("power-law graph product", 1, width=64)
+@row("matrix-vector product, int32", 1, width=None, index_dtype=torch.int32)
 @row("matrix-vector product", 1, width=None)
-def graph_product(setting, width):
+def graph_product(setting, width, index_dtype=torch.int64):
     r = inputs.power_law_graph(setting) if width else tse.to_ragged(
         inputs.sorted_coo(setting, (200_000 * setting.scale, 200_000), 4_000_000), CSR
     )
     other = inputs.randn(setting, r.shape[1], *([width] if width else []))
+    r = tse.to_ragged(r, CSR, index_dtype=index_dtype)
     padded = r.to_padded()
-    narrow = tse.to_sparse_csr(r, index_dtype=torch.int32)
-    peers = {"torch": Contender(lambda: padded @ other), "torch, int32": Contender(lambda: narrow @ other)}
+    peers = {"torch": Contender(lambda: padded @ other)}
     if setting.has_scipy:
         matrix = as_scipy(r)
         peers["SciPy"] = Contender(lambda: matrix @ other.numpy())

@@ -7,6 +7,8 @@
 
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
 
+volatile Vector kept;
+
 int main(int, char** arguments) {
   constexpr int kChains = 12;
   constexpr int kSteps = 5'000'000;
@@ -28,11 +30,11 @@ int main(int, char** arguments) {
           chain = chain * factor + factor;
         }
       }
+      Vector sum{};
       for (const Vector& chain : chains) {
-        for (int lane = 0; lane < VECTOR_BYTES / 4; ++lane) {
-          [[maybe_unused]] volatile float sink = chain[lane];
-        }
+        sum += chain;
       }
+      kept = sum;
     }
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best = std::max(best, 2.0 * threads * kSteps * kChains * (VECTOR_BYTES / 4) / seconds.count() / 1e9);

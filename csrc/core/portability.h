@@ -7,10 +7,12 @@
 
 #ifdef __CUDACC__
 #define SPARSE_HD __host__ __device__ __forceinline__
+#define SPARSE_COLD SPARSE_HD
 #define SPARSE_LAMBDA [=] __device__
 #define SPARSE_UNROLL _Pragma("unroll")
 #else
 #define SPARSE_HD inline __attribute__((always_inline))
+#define SPARSE_COLD inline __attribute__((noinline))
 #define SPARSE_LAMBDA [=]
 #define SPARSE_UNROLL _Pragma("GCC unroll 16")
 #endif
@@ -56,6 +58,12 @@ SPARSE_HD constexpr int64_t ceil_div(int64_t n, int64_t d) {
 
 SPARSE_HD constexpr int64_t round_up(int64_t n, int64_t multiple) {
   return ceil_div(n, multiple) * multiple;
+}
+
+// On the host. Any address may be asked for, so the sum is not pointer arithmetic.
+inline __attribute__((always_inline)) void prefetch(const void* base, uint64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
 }  // namespace sparse_ext

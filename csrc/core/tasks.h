@@ -86,6 +86,7 @@ struct MoveTask {
   int64_t targets = 0;
   int64_t row_bytes = 0;
   Element element = Element::Opaque;
+  bool leaves_gaps = true;  // Whether a target may get nothing, and so needs zeroing.
 };
 
 // A batch of strided matrices. Strides are in elements.
@@ -108,6 +109,7 @@ struct SpmmTask {
   Matrices out;
   int64_t batch = 0;
   int64_t columns = 0;
+  bool checks_plain = false;  // Only the offsets are checked yet, and the kernel does the rest.
 };
 
 // out = scale * (x @ y_transposed^T) at the blocks of a stacked BSR pattern, or fill.
@@ -149,9 +151,9 @@ struct TransposeTask {
   Compressed in;
   Compressed out;
   int64_t* order = nullptr;  // The input's entry for each of the output's. May be null.
-  const char* values = nullptr;
+  const char* values = nullptr;  // These may be null too.
   char* out_values = nullptr;
-  int64_t entry_bytes = 0;
+  int64_t entry_bytes = 0;  // A word size.
 };
 
 // Gathers the entries of a compressed matrix of single elements into blocks.

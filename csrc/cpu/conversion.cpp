@@ -3,6 +3,7 @@
 // Both passes follow memory. A "sweep" is a run of blocks along the faster axis, and has its own
 // words of bits. It is a line, or, for a grid that is_across(), one plain index of every line.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <vector>
@@ -67,10 +68,14 @@ void mark_adjacent(const BlockGrid& grid, const char* first, int64_t blocks, uin
     simd::routines().mark_nonzero(first + grid.scan_runs(row), blocks * run, element_bytes,
                                   grid.nonzero_bits, elements);
   }
+  const uint64_t mask = low_bits(run);
+  const bool crosses_words = 64 % run != 0;
   for (int64_t word = 0; run > 1 && word * 64 < blocks; ++word) {
     uint64_t marks = 0;
-    for (int64_t block = word * 64; block < smaller(word * 64 + 64, blocks); ++block) {
-      marks |= uint64_t{any_bit(elements, block * run, (block + 1) * run)} << (block % 64);
+    for (int64_t block = smaller(word * 64 + 64, blocks) - 1; block >= word * 64; --block) {
+      const auto bit = static_cast<uint64_t>(block * run);
+      const bool found = crosses_words ? any_bit(elements, block * run, (block + 1) * run) : (elements[bit / 64] >> (bit % 64) & mask) != 0;
+      marks = marks << 1 | uint64_t{found};
     }
     bits[word] = marks;
   }
@@ -144,105 +149,128 @@ void mark(Stream, const BlockGrid& grid, uint64_t* bits, int64_t* counts) {
   });
 }
 
+// Where a line's entries go. Up to its last filler a padded line is full, so there an entry's place
+// is its index; after it, entries follow one another behind all the fillers.
+struct LineCursor {
+  static constexpr int64_t kUnpadded = INT64_MAX / 2;
+
+  int64_t next;
+  int64_t start;  // kUnpadded for a line without fillers.
+};
+
 // Writes entries. kBytes is the size of an entry that is one word, and 0 for any other.
 template <int64_t kBytes>
 class EntryWriter {
  public:
   EntryWriter(const BlockGrid& grid, const FillTask& task)
-      : grid_(grid),
-        plain_(task.out.plain),
-        values_(task.values),
-        is_stored_(task.is_stored),
-        entry_bytes_(grid.entry_bytes()) {}
+      : grid_(grid), task_(task), entry_bytes_(grid.entry_bytes()), copy_runs_(simd::routines().copy_runs) {}
 
-  SPARSE_HD void copy(int64_t entry, int64_t index, const char* block) const {
-    plain_.set(entry, index);
+  // A line with fillers is first made of nothing else, and its entries then go over them.
+  LineCursor begin(int64_t line) const {
+    const int64_t start = task_.out.offsets[line];
+    const int64_t count = task_.out.offsets[line + 1] - start;
+    const int64_t fillers = count - (task_.starts[line + 1] - task_.starts[line]);
+    if (fillers == 0) {
+      return {start, LineCursor::kUnpadded};
+    }
+    const IndexArray plain = task_.out.plain;
+    for (int64_t index = 0; index < count; ++index) {
+      plain.set(start + index, index);
+    }
+    std::memset(task_.values + start * entry_bytes_, 0, count * entry_bytes_);
+    std::fill_n(task_.is_stored + start, count, false);
+    return {start + fillers, start};
+  }
+
+  SPARSE_HD void write(LineCursor& cursor, int64_t index, const char* block) {
+    int64_t entry = cursor.next++;
+    if (cursor.start != LineCursor::kUnpadded) {
+      entry = smaller(entry, cursor.start + index);
+      task_.is_stored[entry] = true;
+    }
+    task_.out.plain.set(entry, index);
     if constexpr (kBytes > 0) {
-      std::memcpy(values_ + entry * kBytes, block, kBytes);
+      std::memcpy(task_.values + entry * kBytes, block, kBytes);
     } else {
-      simd::routines().copy_runs(block, grid_.copy_runs, grid_.copy_run_bytes,
-                                 values_ + entry * entry_bytes_);
+      // A block is fetched while the ones before it are copied.
+      Copy& oldest = waiting_[turn_++ % kWaiting];
+      copy_runs_(oldest.from, grid_.copy_runs, grid_.copy_run_bytes, oldest.to, block);
+      oldest = {block, task_.values + entry * entry_bytes_};
     }
   }
 
-  SPARSE_HD void pad(int64_t entry, int64_t index) const {
-    const int64_t bytes = kBytes > 0 ? kBytes : entry_bytes_;
-    plain_.set(entry, index);
-    std::memset(values_ + entry * bytes, 0, bytes);
-    is_stored_[entry] = false;
+  void finish() const {
+    for (const Copy& copy : waiting_) {
+      copy_runs_(copy.from, grid_.copy_runs, grid_.copy_run_bytes, copy.to, copy.from);
+    }
   }
 
  private:
+  static constexpr size_t kWaiting = 4;
+
+  struct Copy {
+    const char* from = nullptr;
+    char* to = nullptr;
+  };
+
   const BlockGrid& grid_;
-  IndexArray plain_;
-  char* values_;
-  bool* is_stored_;
+  FillTask task_;
   int64_t entry_bytes_;
+  decltype(simd::Routines::copy_runs) copy_runs_;
+  std::array<Copy, kBytes == 0 ? kWaiting : 0> waiting_{};
+  size_t turn_ = 0;
 };
 
-int64_t fillers_in(const FillTask& task, int64_t line) {
-  return task.out.offsets[line + 1] - task.out.offsets[line] -
-         (task.starts[line + 1] - task.starts[line]);
+// Asks for the single words that the next sweep will want at the same place, a quarter of a word
+// of bits at a time.
+template <int64_t kBytes>
+SPARSE_HD void prefetch_sweep(const char* blocks, const Sweeps& sweeps, uint64_t next_bits) {
+  SPARSE_UNROLL
+  for (int64_t bit = 0; kBytes > 0 && bit < 64; bit += 16) {
+    prefetch(blocks, (next_bits >> bit & 0xffff) == 0 ? 0 : sweeps.stride + bit * sweeps.step);
+  }
 }
 
 template <int64_t kBytes>
 void fill_along(const BlockGrid& grid, const FillTask& task, int64_t begin, int64_t end) {
   const Sweeps sweeps(grid);
-  const EntryWriter<kBytes> writer(grid, task);
+  EntryWriter<kBytes> writer(grid, task);
   const Divisor lines(grid.lines);
   for (int64_t line = begin; line < end; ++line) {
     const auto [matrix, within] = lines.split(line);
     const char* first = grid.data + grid.matrix(matrix) + within * sweeps.stride;
     const uint64_t* bits = task.bits + line * sweeps.words;
-    int64_t entry = task.out.offsets[line];
-    int64_t index = 0;
-    for (int64_t fillers = fillers_in(task, line); fillers > 0; ++index) {
-      if ((bits[index / 64] >> (index % 64) & 1) != 0) {
-        writer.copy(entry++, index, first + index * sweeps.step);
-      } else {
-        writer.pad(entry++, index);
-        --fillers;
-      }
-    }
-    uint64_t done = low_bits(index % 64);
-    for (int64_t word = index / 64; word < sweeps.words; ++word, done = 0) {
-      for_each_bit(bits[word] & ~done, [&](int bit) {
-        writer.copy(entry++, word * 64 + bit, first + (word * 64 + bit) * sweeps.step);
-      });
+    const uint64_t* next_bits = line + 1 < end ? bits + sweeps.words : bits;
+    LineCursor cursor = writer.begin(line);
+    for (int64_t word = 0; word < sweeps.words; ++word) {
+      const char* blocks = first + word * 64 * sweeps.step;
+      prefetch_sweep<kBytes>(blocks, sweeps, next_bits[word]);
+      for_each_bit(bits[word], [&](int bit) { writer.write(cursor, word * 64 + bit, blocks + bit * sweeps.step); });
     }
   }
+  writer.finish();
 }
 
 template <int64_t kBytes>
-void fill_across(const BlockGrid& grid, const FillTask& task, int64_t matrix, int64_t begin,
-                 int64_t end) {
+void fill_across(const BlockGrid& grid, const FillTask& task, int64_t matrix, int64_t begin, int64_t end) {
   const Sweeps sweeps(grid);
-  const EntryWriter<kBytes> writer(grid, task);
-  const int64_t lines = smaller(end * 64, grid.lines) - begin * 64;
-  std::vector<int64_t> cursors(lines);
-  std::vector<int64_t> fillers(lines);
-  std::vector<uint64_t> wants_filler(end - begin);
-  for (int64_t i = 0; i < lines; ++i) {
-    const int64_t line = matrix * grid.lines + begin * 64 + i;
-    cursors[i] = task.out.offsets[line];
-    fillers[i] = fillers_in(task, line);
-    wants_filler[i / 64] |= uint64_t{fillers[i] > 0} << (i % 64);
+  EntryWriter<kBytes> writer(grid, task);
+  std::vector<LineCursor> cursors;
+  for (int64_t line = begin * 64; line < smaller(end * 64, grid.lines); ++line) {
+    cursors.push_back(writer.begin(matrix * grid.lines + line));
   }
   for (int64_t index = 0; index < grid.width; ++index) {
-    const char* first = grid.data + grid.matrix(matrix) + index * sweeps.stride + begin * 64 * sweeps.step;
-    const uint64_t* bits = task.bits + (matrix * grid.width + index) * sweeps.words + begin;
-    for (int64_t word = 0; word < end - begin; ++word) {
-      for_each_bit(bits[word], [&](int bit) {
-        const int64_t i = word * 64 + bit;
-        writer.copy(cursors[i]++, index, first + i * sweeps.step);
-      });
-      for_each_bit(wants_filler[word] & ~bits[word], [&](int bit) {
-        const int64_t i = word * 64 + bit;
-        writer.pad(cursors[i]++, index);
-        wants_filler[word] ^= uint64_t{--fillers[i] == 0} << bit;
-      });
+    const char* first = grid.data + grid.matrix(matrix) + index * sweeps.stride;
+    const uint64_t* bits = task.bits + (matrix * grid.width + index) * sweeps.words;
+    const uint64_t* next_bits = index + 1 < grid.width ? bits + sweeps.words : bits;
+    for (int64_t word = begin; word < end; ++word) {
+      const char* blocks = first + word * 64 * sweeps.step;
+      LineCursor* own = &cursors[(word - begin) * 64];
+      prefetch_sweep<kBytes>(blocks, sweeps, next_bits[word]);
+      for_each_bit(bits[word], [&](int bit) { writer.write(own[bit], index, blocks + bit * sweeps.step); });
     }
   }
+  writer.finish();
 }
 
 template <int64_t kBytes>

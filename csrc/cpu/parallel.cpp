@@ -21,21 +21,33 @@ void run_on_threads(int threads, void (*body)(const void*, int), const void* con
   });
 }
 
+// The block comes from plain malloc, which then reuses freed ones as it does for torch's tensors.
+// Its address is kept just before the data.
 void* allocate_aligned(size_t bytes) {
+  constexpr size_t kCacheLine = 64;
   const bool is_large = bytes >= kLargeAllocation;
+  const size_t alignment = is_large ? kLargeAllocation : kCacheLine;
   if (is_large && bytes % kLargeAllocation >= kLargeAllocation / 8) {
     bytes += kLargeAllocation - bytes % kLargeAllocation;  // One more huge page is the cheaper.
   }
-  void* data = nullptr;
-  if (posix_memalign(&data, is_large ? kLargeAllocation : 64, bytes) != 0) {
+  void* block = nullptr;
+  if (posix_memalign(&block, is_large ? sizeof(void*) : kCacheLine, bytes + alignment) != 0) {
     return nullptr;
   }
+  char* data = static_cast<char*>(block) + (alignment - reinterpret_cast<uintptr_t>(block) % alignment);
+  reinterpret_cast<void**>(data)[-1] = block;
 #ifdef MADV_HUGEPAGE
   if (is_large) {
     madvise(data, bytes, MADV_HUGEPAGE);  // Only advice: failure changes nothing but speed.
   }
 #endif
   return data;
+}
+
+void release_aligned(void* data) {
+  if (data != nullptr) {
+    std::free(static_cast<void**>(data)[-1]);
+  }
 }
 
 }  // namespace sparse_ext::cpu

@@ -75,8 +75,9 @@ void parallel_ranges(int64_t count, int64_t weight, const F& f) {
 // costs several times more than most kernels.
 constexpr size_t kLargeAllocation = size_t{1} << 21;
 
-// Aligned to at least 64 bytes, and released with free(). Null if there is no memory.
+// Aligned to at least 64 bytes. Null if there is no memory.
 void* allocate_aligned(size_t bytes);
+void release_aligned(void* data);
 
 // Uninitialized memory that only grows.
 template <class T>
@@ -100,7 +101,7 @@ class Scratch {
 
  private:
   struct Free {
-    void operator()(T* data) const { std::free(data); }
+    void operator()(T* data) const { release_aligned(data); }
   };
 
   std::unique_ptr<T, Free> data_;

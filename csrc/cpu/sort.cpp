@@ -1,21 +1,21 @@
 // A stable radix sort. One pass over memory splits the keys by their top bits, with each key's
-// other bits and its index packed into one item; each bucket is then sorted in cache.
+// other bits and its tag (its index, or its value) packed into one item. Each bucket is then
+// sorted in cache.
 #include <algorithm>
 #include <bit>
 #include <numeric>
-#include <utility>
-#include <vector>
+#include <tuple>
 
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/partition.h"
 
 namespace sparse_ext::cpu {
 namespace {
 
 constexpr int kMaxDigitBits = 11;
-constexpr int64_t kBucketItems = 4096;       // Aimed at: two buffers of these fit the L1 cache.
-constexpr int64_t kCachedItems = 1 << 16;    // A larger bucket is sorted by all threads.
-constexpr int64_t kComparisonSortItems = 96;
+constexpr int64_t kBucketItems = 2048;     // Aimed at: two buffers of these fit the L1 cache.
+constexpr int64_t kCachedItems = 1 << 16;  // A larger bucket is sorted by all threads.
 constexpr int kCostPerItem = 4;
 
 int bits_below(int64_t bound) {
@@ -25,70 +25,74 @@ int bits_below(int64_t bound) {
 // Writes item(i) to `out` in the stable order of digit(i), and returns where each digit starts.
 template <class Item, class Digit, class MakeItem>
 std::vector<int64_t> partition(int64_t count, int bits, Digit digit, MakeItem item, Item* out) {
-  const int64_t digits = int64_t{1} << bits;
   const int threads = threads_for(static_cast<double>(count) * kCostPerItem);
-  std::vector<int64_t> cursors(threads * digits);
-  const auto for_each_share = [&](const auto& visit) {
-    on_threads(threads, [&, digit, item](int thread) {
-      int64_t* own = &cursors[thread * digits];
+  Partition partition(threads, int64_t{1} << bits);
+  const auto for_each_share = [&](const auto visit) {
+    on_threads(threads, [&](int thread) {
+      const auto [own_digit, own_item, own_visit] = std::tuple(digit, item, visit);  // In registers.
+      int64_t* cursors = partition.cursors(thread);
       const int64_t end = part_begin(count, threads, thread + 1);
       for (int64_t i = part_begin(count, threads, thread); i < end; ++i) {
-        visit(own[digit(i)], item(i));
+        own_visit(cursors[own_digit(i)], own_item(i));
       }
     });
   };
   for_each_share([](int64_t& cursor, Item) { ++cursor; });
-  std::vector<int64_t> starts(digits + 1, count);
-  for (int64_t value = 0, total = 0; value < digits; ++value) {
-    starts[value] = total;
-    for (int thread = 0; thread < threads; ++thread) {
-      total += std::exchange(cursors[thread * digits + value], total);
-    }
-  }
+  std::vector<int64_t> starts = partition.start_at(0);
   for_each_share([out](int64_t& cursor, Item value) {
-    __builtin_prefetch(out + cursor + 16, 1);
-    out[cursor++] = value;
+    const int64_t place = cursor++;
+    prefetch(out + place, 64);
+    out[place] = value;
   });
   return starts;
+}
+
+// Bits [low, high) of an item.
+struct Bits {
+  int low;
+  int high;
+};
+
+// Calls pass(shift, width), lowest first, for even digits that cover the bits.
+template <class Pass>
+void for_each_digit(Bits bits, int widest, const Pass& pass) {
+  for (int64_t left = ceil_div(larger(bits.high - bits.low, 0), widest); left > 0; --left) {
+    const auto width = static_cast<int>(ceil_div(bits.high - bits.low, left));
+    pass(bits.low, width);
+    bits.low += width;
+  }
 }
 
 template <class Item>
 class BucketSorter {
  public:
-  BucketSorter(int index_bits, int key_bits) : index_bits_(index_bits), key_bits_(key_bits) {}
+  explicit BucketSorter(int tag_bits) : tag_bits_(tag_bits) {}
 
-  // Returns the sorted items, which are in `items` or in this object.
+  // Returns the sorted items, which are in `items` or in this object. The top two digits nearly
+  // sort keys that are spread out, and insertion does the rest; only if it does not are all used.
   const Item* sort_in_cache(Item* items, int64_t count) {
-    if (count <= kComparisonSortItems) {
-      std::sort(items, items + count);
+    if (count <= 32) {
+      insertion_sort(items, count, INT64_MAX);
       return items;
     }
-    Item* buffers[2] = {first_.reserve(count), second_.reserve(count)};
-    const Item* from = items;
-    int next = 0;
-    for_each_digit(items, count, smaller(kMaxDigitBits, bits_below(count)), [&](int shift, int bits) {
-      const uint32_t mask = (1U << bits) - 1;
-      uint32_t cursors[1 << kMaxDigitBits];
-      std::fill_n(cursors, mask + 1, 0);
-      for (int64_t i = 0; i < count; ++i) {
-        ++cursors[static_cast<uint32_t>(from[i] >> shift) & mask];
+    first_.reserve(count);
+    second_.reserve(count);
+    const int widest = smaller(kMaxDigitBits - 2, bits_below(count));
+    const Bits bits = differing_bits(items, count);
+    if (bits.high - bits.low > 2 * widest) {
+      items = sort_by(items, count, {bits.high - 2 * widest, bits.high}, widest);
+      if (insertion_sort(items, count, count)) {
+        return items;
       }
-      std::exclusive_scan(cursors, cursors + mask + 1, cursors, 0U);
-      Item* to = buffers[next];
-      for (int64_t i = 0; i < count; ++i) {
-        to[cursors[static_cast<uint32_t>(from[i] >> shift) & mask]++] = from[i];
-      }
-      from = to;
-      next ^= 1;
-    });
-    return from;
+    }
+    return sort_by(items, count, bits, widest);
   }
 
   const Item* sort_in_parallel(Item* items, int64_t count, Item* spare) const {
-    for_each_digit(items, count, kMaxDigitBits - 1, [&](int shift, int bits) {
-      const uint32_t mask = (1U << bits) - 1;
+    for_each_digit(differing_bits(items, count), kMaxDigitBits - 1, [&](int shift, int width) {
+      const uint32_t mask = (1U << width) - 1;
       partition(
-          count, bits, [=](int64_t i) { return static_cast<uint32_t>(items[i] >> shift) & mask; },
+          count, width, [=](int64_t i) { return static_cast<uint32_t>(items[i] >> shift) & mask; },
           [=](int64_t i) { return items[i]; }, spare);
       std::swap(items, spare);
     });
@@ -96,53 +100,92 @@ class BucketSorter {
   }
 
  private:
-  // Calls pass(shift, bits), lowest first, for digits that cover the key bits in which items differ.
-  template <class Pass>
-  void for_each_digit(const Item* items, int64_t count, int most_bits, const Pass& pass) const {
+  Bits differing_bits(const Item* items, int64_t count) const {
     Item differing = 0;
     for (int64_t i = 1; i < count; ++i) {
       differing |= items[i] ^ items[0];
     }
-    const auto key = static_cast<uint64_t>(differing >> index_bits_);
-    int low = std::countr_zero(key | uint64_t{1} << key_bits_);
-    const int high = static_cast<int>(std::bit_width(key));
-    for (auto left = static_cast<int>(ceil_div(larger(high - low, 0), most_bits)); left > 0; --left) {
-      const auto bits = static_cast<int>(ceil_div(high - low, left));
-      pass(index_bits_ + low, bits);
-      low += bits;
+    const auto key = static_cast<uint64_t>(differing >> tag_bits_);
+    return {tag_bits_ + std::countr_zero(key), tag_bits_ + static_cast<int>(std::bit_width(key))};
+  }
+
+  // Stable. Gives up, and returns false, after about `budget` moves.
+  bool insertion_sort(Item* items, int64_t count, int64_t budget) const {
+    const Item tag_mask = (Item{1} << tag_bits_) - 1;
+    for (int64_t i = 1; i < count && budget >= 0; ++i) {
+      const Item item = items[i];
+      if (items[i - 1] > (item | tag_mask)) {
+        int64_t place = i;
+        for (; place > 0 && items[place - 1] > (item | tag_mask); --place, --budget) {
+          items[place] = items[place - 1];
+        }
+        items[place] = item;
+      }
+    }
+    return budget >= 0;
+  }
+
+  Item* sort_by(Item* items, int64_t count, Bits bits, int widest) {
+    for_each_digit(bits, widest, [&](int shift, int width) {
+      Item* to = items == first_.data() ? second_.data() : first_.data();
+      sort_by_digit(items, to, count, shift, (1U << width) - 1);
+      items = to;
+    });
+    return items;
+  }
+
+  static void sort_by_digit(const Item* __restrict from, Item* __restrict to, int64_t count, int shift, uint32_t mask) {
+    uint32_t cursors[1 << kMaxDigitBits];
+    std::fill_n(cursors, mask + 1, 0);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) {
+      ++cursors[static_cast<uint32_t>(from[i] >> shift) & mask];
+    }
+    std::exclusive_scan(cursors, cursors + mask + 1, cursors, 0U);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) {
+      to[cursors[static_cast<uint32_t>(from[i] >> shift) & mask]++] = from[i];
     }
   }
 
-  int index_bits_;
-  int key_bits_;
+  int tag_bits_;
   Scratch<Item> first_;
   Scratch<Item> second_;
 };
 
-// `items` and `spare` hold `count` items each, and may be the memory of `order` and `keys`.
-template <class Item>
-void radix_sort(int64_t* keys, int64_t* order, int64_t count, int top_bits, int low_bits,
-                Item* items, Item* spare) {
-  const int index_bits = bits_below(count);
+struct KeySplit {
+  int top_bits;
+  int low_bits;
+
+  KeySplit(int64_t count, int64_t bound)
+      : top_bits(std::min({bits_below(bound), kMaxDigitBits, bits_below(count / kBucketItems + 1)})),
+        low_bits(bits_below(bound) - top_bits) {}
+};
+
+// Sorts the keys, and writes tag_of(i) to `tags` in their new order. `items` and `spare` hold
+// `count` items each, and may be the memory of `tags` and of `keys`.
+template <class Item, class Tag, class TagOf>
+void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagOf tag_of, Tag* tags, Item* items, Item* spare) {
+  const int low_bits = split.low_bits;
   const uint64_t low_mask = (uint64_t{1} << low_bits) - 1;
   const std::vector<int64_t> starts = partition(
-      count, top_bits, [=](int64_t i) { return keys[i] >> low_bits; },
-      [=](int64_t i) { return static_cast<Item>(keys[i] & low_mask) << index_bits | i; }, items);
+      count, split.top_bits, [=](int64_t i) { return keys[i] >> low_bits; },
+      [=](int64_t i) { return static_cast<Item>(keys[i] & low_mask) << tag_bits | tag_of(i); }, items);
 
   const auto unpack = [=](int64_t bucket, const Item* sorted, int64_t begin, int64_t end) {
+    const int shift = tag_bits;
+    const int64_t top = bucket << low_bits;
     for (int64_t i = begin; i < end; ++i) {
       const Item item = *sorted++;
-      keys[i] = bucket << low_bits | static_cast<int64_t>(item >> index_bits);
-      order[i] = static_cast<int64_t>(item & ((Item{1} << index_bits) - 1));
+      keys[i] = top | static_cast<int64_t>(item >> shift);
+      tags[i] = static_cast<Tag>(item & ((Item{1} << shift) - 1));
     }
   };
-  const int64_t buckets = int64_t{1} << top_bits;
-  const int threads = threads_for(static_cast<double>(count) * kCostPerItem);
+  const int64_t buckets = int64_t{1} << split.top_bits;
   const int64_t cached = larger(kCachedItems, 2 * count / buckets);
-  TaskQueue queue(buckets);
-  on_threads(threads, [&](int) {
-    BucketSorter<Item> sorter(index_bits, low_bits);
-    for (int64_t bucket = 0; queue.take(bucket);) {
+  parallel_ranges(buckets, 1 + count * kCostPerItem / buckets, [&](int64_t first, int64_t last) {
+    BucketSorter<Item> sorter(tag_bits);
+    for (int64_t bucket = first; bucket < last; ++bucket) {
       const int64_t begin = starts[bucket];
       const int64_t end = starts[bucket + 1];
       if (end - begin <= cached) {
@@ -154,34 +197,47 @@ void radix_sort(int64_t* keys, int64_t* order, int64_t count, int top_bits, int 
     const int64_t first = starts[bucket];
     const int64_t size = starts[bucket + 1] - first;
     if (size > cached) {
-      const Item* sorted = BucketSorter<Item>(index_bits, low_bits)
-                               .sort_in_parallel(items + first, size, spare + first);
-      parallel_ranges(size, 1, [&](int64_t begin, int64_t end) {
-        unpack(bucket, sorted + begin, first + begin, first + end);
-      });
+      const Item* sorted = BucketSorter<Item>(tag_bits).sort_in_parallel(items + first, size, spare + first);
+      parallel_ranges(size, 1, [&](int64_t begin, int64_t end) { unpack(bucket, sorted + begin, first + begin, first + end); });
     }
+  }
+}
+
+template <class Tag, class TagOf>
+void sort_tagged(int64_t* keys, int64_t count, int64_t bound, int tag_bits, TagOf tag_of, Tag* tags) {
+  const KeySplit split(count, bound);
+  auto* spare = reinterpret_cast<uint64_t*>(keys);
+  if (std::is_sorted(keys, keys + count)) {
+    parallel_ranges(count, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        tags[i] = tag_of(i);
+      }
+    });
+  } else if (split.low_bits + tag_bits > 64) {
+    const Scratch<unsigned __int128> items(2 * count);
+    radix_sort(keys, count, split, tag_bits, tag_of, tags, items.data(), items.data() + count);
+  } else if constexpr (sizeof(Tag) == sizeof(uint64_t)) {
+    radix_sort(keys, count, split, tag_bits, tag_of, tags, reinterpret_cast<uint64_t*>(tags), spare);
+  } else {
+    const Scratch<uint64_t> items(count);
+    radix_sort(keys, count, split, tag_bits, tag_of, tags, items.data(), spare);
   }
 }
 
 }  // namespace
 
 void sort(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound) {
-  if (std::is_sorted(keys, keys + count)) {
-    parallel_ranges(count, 1, [&](int64_t begin, int64_t end) {
-      std::iota(order + begin, order + end, begin);
-    });
-    return;
-  }
-  const int key_bits = bits_below(bound);
-  const int top_bits = std::min({key_bits, kMaxDigitBits, bits_below(count / kBucketItems + 1)});
-  const int low_bits = key_bits - top_bits;
-  if (low_bits + bits_below(count) <= 64) {
-    radix_sort(keys, order, count, top_bits, low_bits, reinterpret_cast<uint64_t*>(order),
-               reinterpret_cast<uint64_t*>(keys));
-  } else {
-    const Scratch<unsigned __int128> items(2 * count);
-    radix_sort(keys, order, count, top_bits, low_bits, items.data(), items.data() + count);
-  }
+  sort_tagged(keys, count, bound, bits_below(count), [](int64_t i) { return i; }, order);
+}
+
+void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes, int64_t count, int64_t bound) {
+  with_word(value_bytes, [&](auto word) {
+    using Word = decltype(word);
+    if constexpr (sizeof(Word) <= 4) {
+      sort_tagged(keys, count, bound, 8 * sizeof(Word), [words = reinterpret_cast<const Word*>(values)](int64_t i) { return words[i]; },
+                  reinterpret_cast<Word*>(sorted));
+    }
+  });
 }
 
 }  // namespace sparse_ext::cpu

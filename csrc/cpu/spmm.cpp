@@ -166,6 +166,7 @@ class Multiplier {
     return {.offsets = pattern_.offsets,
             .plain = pattern_.plain,
             .order = task_.order,
+.nse = pattern_.nse,
             .begin = 0,
             .end = 0,
             .longest_line = kSegment,
@@ -206,6 +207,9 @@ class Multiplier {
         for (int64_t line = piece.lines.begin; line < piece.lines.end; line += strip_lines) {
           product.begin = first_line + line;
           product.end = first_line + smaller(line + strip_lines, piece.lines.end);
+          if (task_.checks_plain && !simd::routines().lines_are_valid(pattern_, product.begin, product.end)) {
+            kernels().patterns.check_compressed(nullptr, pattern_);  // Throws, and says what is wrong.
+          }
           const auto out = tile_at<Stored>(task_.out, batch, line * task_.block_rows, column);
           const int64_t rows = (product.end - product.begin) * task_.block_rows;
           product.out = writes_in_place ? reinterpret_cast<T*>(out.data) : worker.strip.reserve(rows * panel_stride_);

@@ -180,6 +180,9 @@ void multiply(Stream stream, const SpmmTask& task) {
 }  // namespace
 
 void spmm(Stream stream, const SpmmTask& task) {
+  if (task.checks_plain) {
+    kernels().patterns.check_compressed(stream, task.pattern);
+  }
   with_number(task.element, [&](auto stored) { multiply<decltype(stored)>(stream, task); });
 }
 

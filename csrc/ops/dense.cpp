@@ -76,9 +76,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArra
             device.empty({0}, at::kBool)};
   }
 
-  // A view of a foreign buffer may split its elements across words.
-  const bool is_aligned = address_of(bytes_of(dense)) % dense.element_size() == 0;
-  const Tensor input = is_aligned ? dense : dense.clone();
+  const Tensor input = aligned(dense);
   const ConversionKernels& kernels = device.kernels().conversion;
   const BlockGrid grid = block_grid(input, format);
   const MarkLayout layout = kernels.layout(grid);
@@ -110,7 +108,7 @@ Tensor scatter_dense(const Tensor& values, TensorList indices, IntArrayRef code)
   if (format.is_coo()) {
     device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(), /*sorted=*/true);
   }
-  const Tensor input = values.contiguous();
+  const Tensor input = contiguous(values);
   Tensor dense = device.zeros(format.shape, values.scalar_type());
   with_words(pattern, format, input, dense, [&](const Placement& at, int word) {
     device.run(device.kernels().values.scatter, at, word, bytes_of(input), mutable_bytes_of(dense));

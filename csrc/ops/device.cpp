@@ -32,12 +32,12 @@ const Backend& backend_for(c10::Device device) {
 struct LargeAllocator final : c10::Allocator {
   static void release(void* data) {
     c10::profiledCPUMemoryReporter().Delete(data);
-    std::free(data);
+    cpu::release_aligned(data);
   }
 
   c10::DataPtr allocate(size_t bytes) override {
     void* data = cpu::allocate_aligned(bytes);
-    SPARSE_CHECK(data != nullptr || bytes == 0, "not enough memory to allocate ", bytes, " bytes");
+    SPARSE_CHECK(data != nullptr, "not enough memory to allocate ", bytes, " bytes");
     c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, release, c10::kCPU};
   }

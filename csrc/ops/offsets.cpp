@@ -40,7 +40,7 @@ std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef code, std
   const Format format = Format::decode(code);
   const Pattern pattern(device, indices, format);
   const Compressed& in = pattern.compressed();
-  const int64_t share = nse ? *nse : measure(device, indices[0].contiguous(), in.matrices, in.lines).largest;
+  const int64_t share = nse ? *nse : measure(device, contiguous(indices[0]), in.matrices, in.lines).largest;
   check_padded_nse(format, share);
   NewPattern out(device, format, index_dtype);
   out.allocate(share * in.matrices);
@@ -55,7 +55,7 @@ Tensor stack_offsets(const Tensor& batched, IntArrayRef code, int64_t nse) {
   const Device device("_stack_offsets", batched);
   const Format format = Format::decode(code);
   check_offsets(batched, batched_shape(format));
-  const Tensor input = batched.contiguous();
+  const Tensor input = contiguous(batched);
   Tensor stacked = device.zeros({format.offset_count()}, batched.scalar_type());
   device.run(device.kernels().patterns.stack_offsets, index_array(input), equal_shares(stacked, format, nse));
   return stacked;
@@ -66,7 +66,7 @@ Tensor split_offsets(const Tensor& stacked, IntArrayRef code, int64_t nse) {
   const Format format = Format::decode(code);
   const DimVector shape = batched_shape(format);
   check_offsets(stacked, {format.offset_count()});
-  const Tensor input = stacked.contiguous();
+  const Tensor input = contiguous(stacked);
   Tensor batched = device.empty(shape, stacked.scalar_type());
   device.run(device.kernels().patterns.split_offsets, equal_shares(input, format, nse), index_array(batched));
   return batched;

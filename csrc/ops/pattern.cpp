@@ -11,13 +11,20 @@ void check_index_dtype(const char* argument, ScalarType dtype) {
   SPARSE_CHECK(dtype == at::kInt || dtype == at::kLong, "expected ", argument, " to be int32 or int64, got ", dtype);
 }
 
-Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format)
+Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format, bool checks_plain)
     : device_(device), format_(format) {
   for (const Tensor& index : indices) {
     device.check("indices", index);
     check_index_dtype("indices", index.scalar_type());
   }
-  format.is_coo() ? adopt_coo(indices) : adopt_compressed(indices);
+  if (format.is_coo()) {
+    adopt_coo(indices);
+    return;
+  }
+  adopt_compressed(indices);
+  Compressed checked = compressed_;
+  checked.plain = checks_plain ? checked.plain : IndexArray{};
+  device.run(device.kernels().patterns.check_compressed, checked);
 }
 
 void Pattern::adopt_compressed(at::TensorList indices) {
@@ -31,11 +38,10 @@ void Pattern::adopt_compressed(at::TensorList indices) {
   SPARSE_CHECK(offsets.scalar_type() == plain.scalar_type(),
                "expected compressed_indices and plain_indices of one dtype, got ",
                offsets.scalar_type(), " and ", plain.scalar_type());
-  tensors_ = {offsets.contiguous(), plain.contiguous()};
+  tensors_ = {contiguous(offsets), contiguous(plain)};
   nse_ = plain.size(0);
   compressed_ = {index_array(tensors_[0]), index_array(tensors_[1]), format_.matrices(),
                  format_.lines(), format_.width(), nse_};
-  device_.run(device_.kernels().patterns.check_compressed, compressed_);
 }
 
 void Pattern::adopt_coo(at::TensorList indices) {
@@ -46,7 +52,7 @@ void Pattern::adopt_coo(at::TensorList indices) {
     SPARSE_CHECK(index.size(-1) == indices[0].size(-1), "expected indices of one length, got ",
                  indices[0].size(-1), " and ", index.size(-1));
     dims += index.dim() == 1 ? 1 : index.size(0);
-    tensors_.push_back(index.stride(-1) == 1 ? index : index.contiguous());
+    tensors_.push_back(index.stride(-1) == 1 ? aligned(index) : contiguous(index));
   }
   nse_ = first_index(indices).size(-1);
   SPARSE_CHECK(dims == format_.sparse_dim(), "expected indices for ", format_.sparse_dim(),

@@ -9,8 +9,17 @@ namespace sparse_ext {
 const Tensor& first_index(at::TensorList indices);
 void check_index_dtype(const char* argument, ScalarType dtype);
 
-inline IndexArray index_array(const Tensor& contiguous) {
-  return {const_cast<void*>(contiguous.const_data_ptr()), contiguous.scalar_type() == at::kLong};
+inline IndexArray index_array(const Tensor& packed) {
+  return {const_cast<void*>(packed.const_data_ptr()), packed.scalar_type() == at::kLong};
+}
+
+// A view of a foreign buffer may split its elements across words. This copies such a one.
+inline Tensor aligned(const Tensor& tensor) {
+  return address_of(tensor.const_data_ptr()) % tensor.element_size() == 0 ? tensor : tensor.clone();
+}
+
+inline Tensor contiguous(const Tensor& tensor) {
+  return aligned(tensor.contiguous());
 }
 
 inline const char* bytes_of(const Tensor& tensor) {
@@ -26,7 +35,7 @@ inline char* mutable_bytes_of(const Tensor& tensor) {
 // the kernels that read them check them.
 class Pattern {
  public:
-  Pattern(const Device& device, at::TensorList indices, const Format& format);
+  Pattern(const Device& device, at::TensorList indices, const Format& format, bool checks_plain = true);
 
   int64_t nse() const { return nse_; }
   const Compressed& compressed() const;

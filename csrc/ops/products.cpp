@@ -52,7 +52,9 @@ Constant constant_of(const char* argument, const at::Scalar& scalar, ScalarType 
 Tensor spmm(const Tensor& values, TensorList indices, IntArrayRef code, const Tensor& dense, bool column_major_out) {
   const Device device("_spmm", values);
   const Format format = matrix_format(code);
-  const Pattern pattern(device, indices, format);
+  // With one column, a separate pass over the indices would be a third of the time.
+  const bool kernel_checks = dense.dim() == 3 && dense.size(2) == 1 && dense.size(0) == format.matrices() && !format.is_column_major();
+  const Pattern pattern(device, indices, format, /*checks_plain=*/!kernel_checks);
   pattern.check_values(values);
   device.check("the strided operand", dense);
   const Element element = product_element(values, dense);
@@ -70,9 +72,9 @@ Tensor spmm(const Tensor& values, TensorList indices, IntArrayRef code, const Te
 
   const ComputeKernels& kernels = device.kernels().compute;
   const bool wants_rows = kernels.wants_contiguous_rows(format.block_rows, format.block_columns);
-  const Tensor operand = wants_rows ? with_contiguous_rows(dense) : dense;
+  const Tensor operand = aligned(wants_rows ? with_contiguous_rows(dense) : dense);
   const Tensor result = wants_rows && !out.is_contiguous() ? device.empty(out.sizes(), out.scalar_type()) : out;
-  const Tensor blocks = format.is_blocked() && values.mT().is_contiguous() ? values : values.contiguous();
+  const Tensor blocks = format.is_blocked() && values.mT().is_contiguous() ? aligned(values) : contiguous(values);
   const TransposedPattern transposed =
       format.is_column_major() ? transposed_pattern(device, indices, pattern.compressed()) : TransposedPattern{};
   device.run(kernels.spmm,
@@ -85,7 +87,8 @@ Tensor spmm(const Tensor& values, TensorList indices, IntArrayRef code, const Te
                       .dense = matrices_of(operand),
                       .out = matrices_of(result),
                       .batch = batch,
-                      .columns = columns});
+                      .columns = columns,
+ .checks_plain = kernel_checks});
   return result.is_same(out) ? out : out.copy_(result);
 }
 
@@ -121,7 +124,7 @@ Tensor sddmm(const Tensor& x, const Tensor& y, TensorList indices, IntArrayRef c
       if (operand.size(2) == 0) {  // An empty sum is a sum of one zero.
         return device.zeros({1}, operand.scalar_type()).expand({operand.size(0), operand.size(1), 1});
       }
-      return kernels.wants_contiguous_rows(rows.block_rows, rows.block_columns) ? with_contiguous_rows(operand) : operand;
+      return aligned(kernels.wants_contiguous_rows(rows.block_rows, rows.block_columns) ? with_contiguous_rows(operand) : operand);
     };
     const Tensor left = prepared(flips ? y.mT() : x);
     const Tensor right = prepared(flips ? x : y.mT());

@@ -52,7 +52,7 @@ class Rearranger {
  public:
   Rearranger(const Device& device, const Pattern& pattern, const Rearrangement& move, const Tensor& values,
              ScalarType index_dtype)
-      : out(device, move.to, index_dtype), device_(device), pattern_(pattern), move_(move), in_(values.contiguous()) {}
+      : out(device, move.to, index_dtype), device_(device), pattern_(pattern), move_(move), in_(contiguous(values)) {}
 
   void run(int64_t unit, bool merge, bool with_maps) {
     const Format& from = move_.from;
@@ -64,12 +64,12 @@ class Rearranger {
     const int64_t bytes = unit * in_.element_size();
     if (has_shortcuts && flips && !merge) {
       transpose(with_maps);
-    } else if (has_shortcuts && !flips && merge && !with_maps && widest_word(bytes) == bytes &&
+    } else if (has_shortcuts && !flips && merge && !with_maps && is_one_word(bytes) &&
                to.width() <= pattern_.nse() && pattern_.nse() <= INT32_MAX &&
                (!to.is_column_major() || to.block_rows == 1 || to.block_columns == 1)) {
       gather_blocks();
     } else {
-      sort(unit, merge);
+      sort(unit, merge, with_maps);
     }
   }
 
@@ -80,28 +80,58 @@ class Rearranger {
   int64_t largest = 0;
 
  private:
+  bool is_one_word(int64_t bytes) const { return widest_word(address_of(bytes_of(in_)) | bytes) == bytes; }
+
   void allocate_values() {
     values = device_.empty(move_.to.values_shape(out.plain.size(-1)), in_.scalar_type());
   }
 
-  void sort(int64_t unit, bool merge) {
+  void sort(int64_t unit, bool merge, bool with_maps) {
     Tensor keys = keys_of(device_, pattern_, move_, unit);
-    source = device_.sort(keys, move_.to.numel() / unit);
+    const int64_t bound = move_.to.numel() / unit;
+    const int64_t bytes = unit * in_.element_size();
+    const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
+    if (shortcuts != nullptr && !with_maps && bytes <= 4 && is_one_word(bytes)) {
+      const Tensor sorted = device_.empty(merge ? in_.sizes() : IntArrayRef(move_.to.values_shape(keys.numel())), in_.scalar_type());
+      device_.run(shortcuts->sort_values, keys.mutable_data_ptr<int64_t>(), bytes_of(in_), mutable_bytes_of(sorted),
+                  static_cast<int>(bytes), keys.numel(), bound);
+      in_ = sorted;
+    } else {
+      source = device_.sort(keys, bound);
+    }
     largest = pattern_from_keys(device_, keys, move_.to, unit, merge, out);
     target = merge ? keys : Tensor();
     keys.reset();
+    if (!source.defined() && !target.defined()) {
+      values = in_;
+      return;
+    }
     allocate_values();
-    device_.run(device_.kernels().values.merge, move_task(in_, values, source, target, unit));
+    MoveTask task = move_task(in_, values, source, target, unit);
+    task.leaves_gaps = unit != move_.to.entry_size();
+    device_.run(device_.kernels().values.merge, task);
   }
 
   void transpose(bool with_maps) {
     out.allocate(pattern_.nse());
     allocate_values();
-    source = device_.empty({with_maps ? pattern_.nse() : 0});
-    device_.run(device_.kernels().shortcuts->transpose,
-                TransposeTask{pattern_.compressed(), out.view(),
-                              with_maps ? source.mutable_data_ptr<int64_t>() : nullptr, bytes_of(in_),
-                              mutable_bytes_of(values), move_.to.entry_size() * in_.element_size()});
+    // Single words travel with their indices. Anything larger is fetched afterwards.
+    const int64_t bytes = move_.to.entry_size() * in_.element_size();
+    const bool carries_values = is_one_word(bytes);
+    TransposeTask task{pattern_.compressed(), out.view()};
+    if (with_maps || !carries_values) {
+      source = device_.empty({pattern_.nse()});
+      task.order = source.mutable_data_ptr<int64_t>();
+    }
+    if (carries_values) {
+      task.values = bytes_of(in_);
+      task.out_values = mutable_bytes_of(values);
+      task.entry_bytes = bytes;
+    }
+    device_.run(device_.kernels().shortcuts->transpose, task);
+    if (!carries_values) {
+      device_.run(device_.kernels().values.merge, move_task(in_, values, source, {}, move_.to.entry_size()));
+    }
   }
 
   void gather_blocks() {

@@ -17,12 +17,12 @@ Tensor reduce_rows(const char* name, RowOperation operation, const Tensor& a, co
                a.scalar_type(), " and shape ", a.sizes(), ", got ", b.scalar_type(), " and ", b.sizes());
   SPARSE_CHECK(compressed.dim() == 1 && compressed.size(0) > 0,
                "expected compressed_indices to be a vector with elements, got shape ", compressed.sizes());
-  const Tensor offsets = compressed.contiguous();
+  const Tensor offsets = contiguous(compressed);
   const Compressed pattern{index_array(offsets), {}, 1, offsets.size(0) - 1, 0, a.size(0)};
   device.run(device.kernels().patterns.check_compressed, pattern);
 
-  const Tensor first = a.contiguous();
-  const Tensor second = operation == RowOperation::SoftmaxBackward ? b.contiguous() : Tensor();
+  const Tensor first = contiguous(a);
+  const Tensor second = operation == RowOperation::SoftmaxBackward ? contiguous(b) : Tensor();
   Tensor out = device.empty(a.sizes(), a.scalar_type());
   if (out.numel() > 0) {
     device.run(device.kernels().compute.reduce_rows,

@@ -18,7 +18,7 @@ struct Move {
     SPARSE_CHECK(source.defined() || target.defined(), "expected a source or a target, got neither");
     SPARSE_CHECK(!source.defined() || !target.defined() || source.numel() == target.numel(),
                  "expected source and target of one length, got ", source.numel(), " and ", target.numel());
-    in = values.contiguous();
+    in = contiguous(values);
     out = device.empty(joined({size}, values.sizes().slice(1)), values.scalar_type());
   }
 
@@ -29,7 +29,7 @@ struct Move {
     device.check(argument, *map);
     SPARSE_CHECK(map->dim() == 1 && map->scalar_type() == at::kLong, "expected ", argument,
                  " to be an int64 vector, got ", map->scalar_type(), " of shape ", map->sizes());
-    return map->contiguous();
+    return contiguous(*map);
   }
 
   int64_t row_size() const { return product(in.sizes().slice(1)); }
@@ -44,7 +44,7 @@ struct Move {
 
 MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, const Tensor& target, int64_t row_size) {
   const auto map = [](const Tensor& t) { return t.defined() ? t.const_data_ptr<int64_t>() : nullptr; };
-  return {.in = bytes_of(in),
+  MoveTask task{.in = bytes_of(in),
           .out = mutable_bytes_of(out),
           .source = map(source),
           .target = map(target),
@@ -53,6 +53,8 @@ MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, co
           .targets = out.numel() / row_size,
           .row_bytes = row_size * in.element_size(),
           .element = element_of(in.scalar_type())};
+  task.leaves_gaps = target.defined() || task.count != task.targets;
+  return task;
 }
 
 Tensor ops::merge_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size) {

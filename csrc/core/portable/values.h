@@ -75,67 +75,64 @@ SPARSE_HD bool starts_run(const MoveTask& task, int64_t i) {
   return task.target[i - 1] != task.target[i];
 }
 
-template <class Exec, class Word>
-void copy_run_heads(Stream stream, const MoveTask& task) {
-  const int64_t words = task.row_bytes / static_cast<int64_t>(sizeof(Word));
-  for_each_word<Exec>(stream, task.count, words, SPARSE_LAMBDA(int64_t i, int64_t word) {
-    const int64_t source = source_of(task, i);
-    const int64_t target = target_of(task, i);
-    if (starts_run(task, i)) {
-      reinterpret_cast<Word*>(task.out)[target * words + word] =
-          source < 0 ? Word{} : reinterpret_cast<const Word*>(task.in)[source * words + word];
-    }
-  });
-}
-
-SPARSE_HD bool starts_repeat(const MoveTask& task, int64_t i) {
-  return task.target[i] == task.target[i + 1] && starts_run(task, i);
-}
-
-// One thread adds a run of equal targets in order, so the sum has the same bits every time.
-template <class Exec, class T, class Sum = Accumulator<T>>
-void add_runs(Stream stream, const MoveTask& task) {
-  const int64_t row = task.row_bytes / static_cast<int64_t>(sizeof(T));
-  for_each_word<Exec>(stream, task.count - 1, row, SPARSE_LAMBDA(int64_t first, int64_t column) {
-    if (!starts_repeat(task, first)) {
-      return;
-    }
+// Adds bytes [begin, end) of the rows that share the target of row `first`. One thread does so in
+// order, so the sum has the same bits every time.
+template <class T, class Sum = Accumulator<T>>
+SPARSE_HD void add_run_as(const MoveTask& task, int64_t first, int64_t begin, int64_t end) {
+  for (int64_t byte = begin; byte < end; byte += sizeof(T)) {
     Sum sum{};
     for (int64_t i = first; i < task.count && task.target[i] == task.target[first]; ++i) {
       const int64_t source = source_of(task, i);
       if (source >= 0) {
-        sum += static_cast<Sum>(reinterpret_cast<const T*>(task.in)[source * row + column]);
+        sum += static_cast<Sum>(*reinterpret_cast<const T*>(task.in + source * task.row_bytes + byte));
       }
     }
-    reinterpret_cast<T*>(task.out)[task.target[first] * row + column] = static_cast<T>(sum);
-  });
-}
-
-template <class Exec>
-void refuse_runs(Stream stream, const MoveTask& task) {
-  Exec::for_each(stream, task.count - 1, SPARSE_LAMBDA(int64_t i) {
-    SPARSE_REQUIRE(!starts_repeat(task, i), "indices must not repeat for a dtype with no sum", "");
-  });
-}
-
-template <class Exec>
-void add_repeats(Stream stream, const MoveTask& task) {
-  switch (task.element) {
-    case Element::Float: case Element::ComplexFloat: return add_runs<Exec, float>(stream, task);
-    case Element::Double: case Element::ComplexDouble: return add_runs<Exec, double>(stream, task);
-    case Element::Half: case Element::ComplexHalf: return add_runs<Exec, c10::Half>(stream, task);
-    case Element::BFloat16: return add_runs<Exec, c10::BFloat16>(stream, task);
-    case Element::Int8: return add_runs<Exec, uint8_t>(stream, task);
-    case Element::Int16: return add_runs<Exec, uint16_t>(stream, task);
-    case Element::Int32: return add_runs<Exec, uint32_t>(stream, task);
-    case Element::Int64: return add_runs<Exec, uint64_t>(stream, task);
-    case Element::Bool: return add_runs<Exec, bool, uint64_t>(stream, task);
-    case Element::Float8E4M3: return add_runs<Exec, c10::Float8_e4m3fn, float>(stream, task);
-    case Element::Float8E5M2: return add_runs<Exec, c10::Float8_e5m2, float>(stream, task);
-    case Element::Float8E4M3Fnuz: return add_runs<Exec, c10::Float8_e4m3fnuz, float>(stream, task);
-    case Element::Float8E5M2Fnuz: return add_runs<Exec, c10::Float8_e5m2fnuz, float>(stream, task);
-    case Element::Opaque: return refuse_runs<Exec>(stream, task);
+    *reinterpret_cast<T*>(task.out + task.target[first] * task.row_bytes + byte) = static_cast<T>(sum);
   }
+}
+
+SPARSE_COLD void add_run(const MoveTask& task, int64_t first, int64_t begin, int64_t end) {
+  switch (task.element) {
+    case Element::Float: case Element::ComplexFloat: return add_run_as<float>(task, first, begin, end);
+    case Element::Double: case Element::ComplexDouble: return add_run_as<double>(task, first, begin, end);
+    case Element::Half: case Element::ComplexHalf: return add_run_as<c10::Half>(task, first, begin, end);
+    case Element::BFloat16: return add_run_as<c10::BFloat16>(task, first, begin, end);
+    case Element::Int8: return add_run_as<uint8_t>(task, first, begin, end);
+    case Element::Int16: return add_run_as<uint16_t>(task, first, begin, end);
+    case Element::Int32: return add_run_as<uint32_t>(task, first, begin, end);
+    case Element::Int64: return add_run_as<uint64_t>(task, first, begin, end);
+    case Element::Bool: return add_run_as<bool, uint64_t>(task, first, begin, end);
+    case Element::Float8E4M3: return add_run_as<c10::Float8_e4m3fn, float>(task, first, begin, end);
+    case Element::Float8E5M2: return add_run_as<c10::Float8_e5m2, float>(task, first, begin, end);
+    case Element::Float8E4M3Fnuz: return add_run_as<c10::Float8_e4m3fnuz, float>(task, first, begin, end);
+    case Element::Float8E5M2Fnuz: return add_run_as<c10::Float8_e5m2fnuz, float>(task, first, begin, end);
+    case Element::Opaque: SPARSE_FAIL("indices must not repeat for a dtype with no sum", "");
+  }
+}
+
+template <class Exec, class Word>
+void merge_words(Stream stream, const MoveTask& task) {
+  constexpr auto kBytes = static_cast<int64_t>(sizeof(Word));
+  const int64_t words = task.row_bytes / kBytes;
+  for_each_word<Exec>(stream, task.count, words, SPARSE_LAMBDA(int64_t i, int64_t word) {
+    const int64_t source = source_of(task, i);
+    const int64_t target = target_of(task, i);
+#ifndef __CUDA_ARCH__
+    constexpr int64_t kAhead = 96;  // Sources are scattered, and a CPU waits for each.
+    if (task.source != nullptr && i + kAhead < task.count) {
+      prefetch(task.in, static_cast<uint64_t>(task.source[i + kAhead]) * task.row_bytes);
+    }
+#endif
+    if (!starts_run(task, i)) {
+      return;
+    }
+    if (task.target != nullptr && i + 1 < task.count && task.target[i + 1] == target) {
+      add_run(MoveTask(task), i, word * kBytes, (word + 1) * kBytes);
+    } else {
+      reinterpret_cast<Word*>(task.out)[target * words + word] =
+          source < 0 ? Word{} : reinterpret_cast<const Word*>(task.in)[source * words + word];
+    }
+  });
 }
 
 inline int word_bytes_of(const MoveTask& task) {
@@ -144,14 +141,10 @@ inline int word_bytes_of(const MoveTask& task) {
 
 template <class Exec>
 void merge(Stream stream, const MoveTask& task) {
-  if (task.target != nullptr || task.count != task.targets) {
+  if (task.leaves_gaps) {
     Exec::zero(stream, task.out, task.targets * task.row_bytes);
   }
-  with_word(word_bytes_of(task),
-            [&](auto word) { copy_run_heads<Exec, decltype(word)>(stream, task); });
-  if (task.target != nullptr && task.count > 1) {
-    add_repeats<Exec>(stream, task);
-  }
+  with_word(word_bytes_of(task), [&](auto word) { merge_words<Exec, decltype(word)>(stream, task); });
 }
 
 template <class Exec, class Word>

@@ -23,9 +23,16 @@ bool piece_is_valid(const Compressed& pattern, int64_t begin, int64_t end) {
     return falls == 0;
   }
   auto largest = static_cast<Unsigned>(plain[first]);
-  for (int64_t entry = first + 1; entry < last; ++entry) {
-    largest = larger(largest, static_cast<Unsigned>(plain[entry]));
-    falls += plain[entry] <= plain[entry - 1] ? 1 : 0;
+  constexpr int64_t kStretch = 1024 / sizeof(Index);
+  for (int64_t stretch = first + 1; stretch < last; stretch += kStretch) {
+    const int64_t stop = smaller(stretch + kStretch, last);
+    for (int64_t entry = stretch; entry < stop; entry += 64 / sizeof(Index)) {
+      prefetch(plain + entry, kStreamAhead);
+    }
+    for (int64_t entry = stretch; entry < stop; ++entry) {
+      largest = larger(largest, static_cast<Unsigned>(plain[entry]));
+      falls += plain[entry] <= plain[entry - 1] ? 1 : 0;
+    }
   }
   for (int64_t line = begin; line < end; ++line) {
     const int64_t start = offsets[line];
@@ -85,6 +92,9 @@ void mark_words(const char* data, int64_t count, uint64_t mask, uint64_t* bits) 
     uint64_t word = 0;
     SPARSE_UNROLL
     for (int lane = 0; lane < 64; lane += kLanes<Word>) {
+      if (lane * sizeof(Word) % 64 == 0) {
+        prefetch(data, lane * sizeof(Word) + kStreamAhead);
+      }
       word |= nonzero_lanes<Word>(data + lane * sizeof(Word), mask) << lane;
     }
     *bits++ |= word;

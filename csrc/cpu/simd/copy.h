@@ -7,24 +7,31 @@ namespace sparse_ext::cpu::simd {
 namespace {
 
 template <int64_t kPiece>
-void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, char* to) {
+void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, char* to, const char* upcoming) {
   const int64_t count = runs.count;
+  const int64_t stride = runs.stride[0];
+  const bool is_one_axis = runs.outermost == 0;
+  const int64_t last = run_bytes - kPiece;
   for (int64_t run = 0; run < count; ++run, to += run_bytes) {
-    const char* start = from + runs(run);
-    for (int64_t done = 0; done + kPiece < run_bytes; done += kPiece) {
-      std::memcpy(to + done, start + done, kPiece);
+    const int64_t offset = is_one_axis ? run * stride : runs(run);
+    for (int64_t done = 0; done < last; done += kPiece) {
+      prefetch(upcoming, offset + done);
+      std::memcpy(to + done, from + offset + done, kPiece);
     }
-    std::memcpy(to + run_bytes - kPiece, start + run_bytes - kPiece, kPiece);
+    prefetch(upcoming, offset + last);
+    std::memcpy(to + last, from + offset + last, kPiece);
   }
 }
 
-inline void copy_runs(const char* from, const IndexMap& runs, int64_t run_bytes, char* to) {
+inline void copy_runs(const char* from, const IndexMap& runs, int64_t run_bytes, char* to, const char* upcoming) {
   const auto copy = run_bytes >= kVectorBytes ? copy_runs_by<kVectorBytes>
                     : run_bytes >= 16         ? copy_runs_by<16>
                     : run_bytes >= 4          ? copy_runs_by<4>
                     : run_bytes >= 2          ? copy_runs_by<2>
                                               : copy_runs_by<1>;
-  copy(from, runs, run_bytes, to);
+  if (from != nullptr) {
+    copy(from, runs, run_bytes, to, upcoming);
+  }
 }
 
 using Shorts = VectorOf<uint16_t, kLanes<float>>::type;
@@ -100,6 +107,7 @@ template <class From, class To>
 void copy_tile(Tile<const From> from, Tile<To> to, int64_t rows, int64_t columns) {
   using T = Accumulator<To>;
   constexpr int64_t kSide = kLanes<T>;
+  constexpr int64_t kRowsAhead = 16;
   if (to.column_stride != 1 || (columns == 1 && to.row_stride == 1)) {
     std::swap(from.row_stride, from.column_stride);
     std::swap(to.row_stride, to.column_stride);
@@ -114,7 +122,15 @@ void copy_tile(Tile<const From> from, Tile<To> to, int64_t rows, int64_t columns
     vector_rows = rows;
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < vector_columns; column += kSide) {
+        prefetch(source(row, column), kRowsAhead * from.row_stride * sizeof(From));
         store_as<T>(to.data + row * to.row_stride + column, load_as<T>(source(row, column)));
+      }
+    }
+  } else if (from.column_stride == 0) {  // The gradient of a sum.
+    vector_rows = rows;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < vector_columns; column += kSide) {
+        store_as<T>(to.data + row * to.row_stride + column, splat(static_cast<T>(*source(row, 0))));
       }
     }
   } else if (from.row_stride == 1) {

@@ -10,6 +10,7 @@ namespace {
 // A tile of sums that fills the registers, less those for one step's operands.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
+constexpr int kBlocksAhead = 24;
 
 template <class T, int kRows, int kVectors>
 struct Sums {
@@ -98,16 +99,28 @@ struct BlockTiles {
     const auto [first_block, row_stride, column_stride] = p.block;
     const int64_t dense_stride = p.dense_stride;
     const int64_t depth = p.block_columns;
+    const int64_t height = p.block_rows;
+    T* out = p.out + ((line - p.begin) * p.block_rows + row) * p.out_stride + column;
+    SPARSE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
+        prefetch(out + i * p.out_stride, byte);
+      }
+    }
+    const auto block_of = [&](int64_t entry) {
+      return first_block + (p.order != nullptr ? p.order[entry] : entry) * p.entry_stride;
+    };
     for (int64_t entry = begin; entry < end; ++entry) {
-      const int64_t source = p.order != nullptr ? p.order[entry] : entry;
-      const T* a = first_block + source * p.entry_stride + row * row_stride;
+      const T* a = block_of(entry) + row * row_stride;
       const T* b = p.dense + p.plain[entry] * depth * dense_stride + column;
+      // Between them, a line's strips ask for all of a block that is some way ahead.
+      const T* upcoming = block_of(smaller(entry + kBlocksAhead, p.nse - 1)) + row;
       for (int64_t k = 0; k < depth; ++k) {
+        __builtin_prefetch(upcoming + k * height, 0, 2);
         sums.add(a + k * column_stride, row_stride, b + k * dense_stride, lanes);
       }
     }
-    sums.store(p.out + ((line - p.begin) * p.block_rows + row) * p.out_stride + column,
-               p.out_stride, lanes);
+    sums.store(out, p.out_stride, lanes);
   }
 };
 
@@ -126,28 +139,55 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
   }
 }
 
-// Four sums, taken in turns, hide the latency of the additions.
+template <class T, class Index, bool kOrdered>
+SPARSE_HD void make_terms(const LineProduct<T>& p, const Index* plain, int64_t begin, int64_t end, T* __restrict terms) {
+  constexpr int64_t kGroup = 8;
+  const auto make = [&](int64_t entry) {
+    terms[entry - begin] = p.block.data[kOrdered ? p.order[entry] : entry] * p.dense[plain[entry] * p.dense_stride];
+  };
+  int64_t entry = begin;
+  for (; entry + kGroup <= end; entry += kGroup) {
+    prefetch(plain + entry, kStreamAhead);
+    prefetch(p.block.data + entry, kStreamAhead);
+    SPARSE_UNROLL
+    for (int64_t i = 0; i < kGroup; ++i) {
+      make(entry + i);
+    }
+  }
+  for (; entry < end; ++entry) {
+    make(entry);
+  }
+}
+
+// One column. The terms of many lines are made first, in a loop with no branch that depends on
+// the lines, and each line's are then added as vectors.
 template <class T, class Index, bool kOrdered>
 void multiply_vector(const LineProduct<T>& product) {
+  constexpr int64_t kTerms = 2048;
   const LineProduct<T> p = product;
   const auto* plain = static_cast<const Index*>(p.plain.data);
-  const auto term = [&](int64_t entry) {
-    return p.block.data[kOrdered ? p.order[entry] : entry] * p.dense[plain[entry] * p.dense_stride];
-  };
+  alignas(64) T terms[kTerms];
+  int64_t first = 0;  // `terms` holds entries [first, last).
+  int64_t last = 0;
   for (int64_t line = p.begin; line < p.end; ++line) {
     int64_t entry = p.offsets[line];
     const int64_t end = end_of_line(p, line, entry);
-    T a{}, b{}, c{}, d{};
-    for (; entry + 4 <= end; entry += 4) {
-      a += term(entry);
-      b += term(entry + 1);
-      c += term(entry + 2);
-      d += term(entry + 3);
+    Vec<T> sum{};
+    while (entry < end) {
+      if (smaller(end, entry + kTerms) > last) {
+        first = entry;
+        last = smaller(first + kTerms, p.offsets[p.end]);
+        make_terms<T, Index, kOrdered>(p, plain, first, last, terms);
+      }
+      const int64_t stop = smaller(end, last);
+      for (; entry + 2 * kLanes<T> < stop; entry += 2 * kLanes<T>) {
+        sum += load(terms + entry - first) + load(terms + entry - first + kLanes<T>);
+      }
+      const int64_t low = smaller<int64_t>(stop - entry, kLanes<T>);
+      sum += FirstLanes<T>(low).load(terms + entry - first) + FirstLanes<T>(stop - entry - low).load(terms + entry - first + low);
+      entry = stop;
     }
-    for (; entry < end; ++entry) {
-      a += term(entry);
-    }
-    p.out[(line - p.begin) * p.out_stride] = (a + b) + (c + d);
+    p.out[(line - p.begin) * p.out_stride] = sum_of_lanes<T>(sum);
   }
 }
 

@@ -20,6 +20,7 @@ struct LineProduct {
   IndexArray offsets;
   IndexArray plain;
   const int64_t* order;
+  int64_t nse;
   int64_t begin;
   int64_t end;
   int64_t longest_line;  // A line with more entries gives zeros, and is left to the caller.
@@ -93,7 +94,8 @@ struct Routines {
   void (*count_bits)(const uint64_t* bits, int64_t rows, int64_t words, int64_t* counts);
   void (*count_bit_columns)(const uint64_t* bits, int64_t rows, int64_t words, int64_t columns,
                             int64_t* counts);
-  void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to);
+  // Unless `from` is null, copies a block's runs end to end, and prefetches those of `upcoming`.
+  void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to, const char* upcoming);
   std::tuple<Arithmetic<float>, Arithmetic<double>, Arithmetic<c10::Half>, Arithmetic<c10::BFloat16>,
              Arithmetic<Complex<float>>, Arithmetic<Complex<double>>, Arithmetic<uint8_t>,
              Arithmetic<uint16_t>, Arithmetic<uint32_t>, Arithmetic<uint64_t>>

@@ -7,6 +7,8 @@ namespace sparse_ext::cpu::simd {
 namespace {
 
 constexpr int kVectorBytes = SPARSE_VECTOR_BYTES;
+// How far ahead a stream through memory is asked for. The hardware's prefetcher stops at each page.
+constexpr int kStreamAhead = 4096;
 constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
 
 template <class T, int kCount>

@@ -1,0 +1,83 @@
+# Builds csrc/ into libsparse_ext.so, for LibTorch programs. Python users want setup.py.
+cmake_minimum_required(VERSION 3.24)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(sparse_ext VERSION ${version} LANGUAGES CXX)
+
+include(CheckLanguage)
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+include(build_support/libtorch.cmake)
+
+set(SPARSE_EXT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO")
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(STRINGS build_support/cxx_flags.txt cxx_flags)
+file(STRINGS build_support/nvcc_flags.txt nvcc_flags)
+if(CMAKE_BUILD_TYPE)
+  list(FILTER cxx_flags EXCLUDE REGEX "^-[Og]")
+endif()
+
+add_library(sparse_ext SHARED ${sources})
+target_compile_features(sparse_ext PUBLIC cxx_std_20)
+target_compile_options(sparse_ext PRIVATE ${cxx_flags})
+target_include_directories(
+  sparse_ext
+  PRIVATE csrc
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(sparse_ext PUBLIC sparse_ext::libtorch)
+target_link_options(sparse_ext PRIVATE -fopenmp)
+set_target_properties(sparse_ext PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+
+if(NOT SPARSE_EXT_CUDA)
+  set(obstacle "SPARSE_EXT_CUDA is off")
+elseif(NOT EXISTS "${SPARSE_EXT_TORCH}/lib/libc10_cuda.so")
+  set(obstacle "the torch in ${SPARSE_EXT_TORCH} is not a CUDA build")
+else()
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(obstacle "no nvcc was found")
+  endif()
+endif()
+
+if(NOT obstacle)
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    set(architectures "$ENV{TORCH_CUDA_ARCH_LIST}")
+    if(NOT architectures)
+      file(STRINGS build_support/cuda_architectures.txt architectures)
+    endif()
+    # From torch's "8.0;9.0+PTX" to CMake's "80-real;90".
+    string(REPLACE " " ";" architectures "${architectures}")
+    string(REGEX REPLACE "([0-9]+)\\.([0-9]a?)" "\\1\\2-real" architectures "${architectures}")
+    string(REPLACE "-real+PTX" "" CMAKE_CUDA_ARCHITECTURES "${architectures}")
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu)
+  # A target of their own, since older CMakes cannot ask nvcc for C++20 as a compile feature.
+  add_library(kernels OBJECT ${cuda_sources})
+  target_compile_options(kernels PRIVATE ${nvcc_flags})
+  target_include_directories(kernels PRIVATE csrc)
+  target_include_directories(kernels SYSTEM PRIVATE "${SPARSE_EXT_TORCH}/include")
+  set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_sources(sparse_ext PRIVATE $<TARGET_OBJECTS:kernels>)
+  target_compile_definitions(sparse_ext PRIVATE SPARSE_EXT_WITH_CUDA)
+  target_link_libraries(sparse_ext PRIVATE CUDA::cudart "${SPARSE_EXT_TORCH}/lib/libc10_cuda.so")
+  # Nothing here names a symbol of libtorch_cuda, but it registers ATen's CUDA operators.
+  target_link_libraries(sparse_ext PRIVATE -Wl,--no-as-needed "${SPARSE_EXT_TORCH}/lib/libtorch_cuda.so")
+  set_target_properties(sparse_ext PROPERTIES CUDA_RUNTIME_LIBRARY None)
+elseif(SPARSE_EXT_CUDA AND NOT SPARSE_EXT_CUDA STREQUAL AUTO)
+  message(FATAL_ERROR "SPARSE_EXT_CUDA is on, but ${obstacle}")
+else()
+  message(NOTICE "sparse_ext: building without CUDA, because ${obstacle}")
+endif()
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/sparse_ext)
+write_basic_package_version_file(sparse_ext-config-version.cmake COMPATIBILITY AnyNewerVersion)
+configure_file(build_support/sparse_ext-config.cmake.in sparse_ext-config.cmake @ONLY)
+install(TARGETS sparse_ext EXPORT targets)
+install(EXPORT targets NAMESPACE sparse_ext:: DESTINATION ${package})
+install(DIRECTORY csrc/include/ TYPE INCLUDE)
+install(FILES build_support/libtorch.cmake ${PROJECT_BINARY_DIR}/sparse_ext-config.cmake
+              ${PROJECT_BINARY_DIR}/sparse_ext-config-version.cmake DESTINATION ${package})
