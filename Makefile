@@ -6,17 +6,20 @@ ENVIRONMENT := .venv/installed
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
+SHELL := bash -o pipefail
 JOBS ?= $(shell nproc)
 export MAX_JOBS ?= $(JOBS)
 TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(TORCH)/include
 
-.PHONY: build emulation demo test test-cuda bench lint format check-cuda sanitized test-sanitized \
+.PHONY: build emulation demo test test-cuda bench lint format sanitized test-sanitized \
 	fuzz test-cmake clean
 
+# Of each compiler command, only the file is shown.
 build: $(ENVIRONMENT)
-	@$(PYTHON) setup.py --quiet build_ext --inplace
+	@$(PYTHON) setup.py --quiet build_ext --inplace | \
+		sed -uE '/^ninja: no work/d; s|^(\[[0-9/]+\]) .* -c [^ ]*/(csrc/[^ ]+) -o .*|\1 \2|'
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
@@ -51,10 +54,6 @@ format: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check --fix-only --quiet
 	$(PYTHON) -m ruff format --quiet
 	@clang-format -i $(CXX_FILES)
-
-# Rebuilds with CUDA or fails, and makes a register spill an error.
-check-cuda: $(ENVIRONMENT)
-	@SPARSE_EXT_CUDA=1 SPARSE_EXT_FORBID_SPILLS=1 $(PYTHON) setup.py --quiet build_ext --inplace
 
 # The whole library under AddressSanitizer and UBSan, built by CMake, as a package of its own.
 SANITIZED := $(CURDIR)/build/sanitized

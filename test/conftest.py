@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import devices
+import torch_sparse_ext as tse
 
 COMMON = {
     "derandomize": True,
@@ -55,3 +56,8 @@ def emulation(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    info = tse.build_info()
+    terminalreporter.line(f"torch {info['torch']}, nvcc {info['cuda']}, instruction set: {info['instruction_set']}")

@@ -136,8 +136,13 @@ def every_kind(sparse_shape, blocksize=(2, 2), **options):
     ]
 
 
+def kind_name(kind):
+    layout, ragged = kind
+    return ("ragged-" if ragged else "") + str(layout).removeprefix("torch.sparse_")
+
+
 def name_of(case):
-    kind = ("ragged-" if case.ragged else "") + str(case.layout).removeprefix("torch.sparse_")
+    kind = kind_name((case.layout, case.ragged))
     return f"{kind}-{'x'.join(map(str, case.shape))}{'' if case.coalesced else '-uncoalesced'}"
 
 

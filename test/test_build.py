@@ -1,0 +1,80 @@
+"""What was built, and what happens where it does not fit."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_sparse_ext as tse
+from devices import ROOT
+
+PACKAGE = Path(tse.__file__).parent
+INSTRUCTION_SETS = {"default": "portable", "avx2": "avx2", "avx512": "avx512"}
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_every_operator_with_the_cpu_key_has_the_cuda_key():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sparse_ext::")]
+    cpu, cuda = (
+        {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)} for key in ("CPU", "CUDA")
+    )
+    assert "sparse_ext::_spmm" in cpu
+    assert cpu == cuda
+
+
+def test_build_info_says_what_was_built():
+    info = tse.build_info()
+    assert info["torch"].split("+")[0] == torch.__version__.split("+")[0]
+    assert (info["cuda"] is None) != (info["cuda_omitted_because"] is None)
+    assert info["instruction_set"] in INSTRUCTION_SETS.values()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_the_lesser_instruction_sets(capability):
+    """The rest of the suite runs on the best that the machine has."""
+    names = list(INSTRUCTION_SETS.values())
+    if names.index(INSTRUCTION_SETS[capability]) >= names.index(tse.build_info()["instruction_set"]):
+        pytest.skip("not below the instruction set in use")
+    files = [f"test/test_{name}.py" for name in ("conversion", "shapes", "triplets", "products", "softmax")]
+    result = python(
+        *["-m", "pytest", "-qx", "--devices=cpu", "--hypothesis-profile=brief", "-p", "no:cacheprovider", *files],
+        ATEN_CPU_CAPABILITY=capability,
+    )
+    assert result.returncode == 0, result.stdout
+    assert f"instruction set: {INSTRUCTION_SETS[capability]}" in result.stdout
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"torch": "2.0.1"}, "built for torch 2.0.1, but found"),
+        ({"cxx11_abi": not torch.compiled_with_cxx11_abi()}, "built for the C++11 ABI"),
+        ({"cuda": "9.0", "torch_cuda": "9.0"}, "built for a torch with CUDA 9.0, but found"),
+        ({}, "cannot load its library"),
+        (None, "is not built"),
+    ],
+)
+def test_import_checks_the_build_before_loading_it(tmp_path, changes, message):
+    copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("_C.so", "_build.json"))
+    if changes is not None:
+        (copy / "_build.json").write_text(json.dumps(tse.build_info() | changes))
+    result = python("-c", "import torch_sparse_ext", cwd=tmp_path)
+    assert message in result.stderr
+    assert "pip install --no-build-isolation" in result.stderr
+
+
+@pytest.mark.integration
+def test_scipy_is_optional():
+    program = "import sys; sys.modules['scipy'] = None; import torch_sparse_ext"
+    assert python("-c", program).returncode == 0

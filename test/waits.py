@@ -1,0 +1,62 @@
+"""Calls in which the host must not wait for a GPU. Each maker returns one, with its inputs ready."""
+
+import functools
+import math
+
+import torch
+
+import torch_sparse_ext as tse
+from calls import as_leaf, convert
+from oracle import BLOCKED, COMPRESSED, COO, CSR
+from strategies import Case, every_kind, name_of
+
+SHAPE = (3, 32, 32)
+
+
+def forward_and_backward(function, *leaves):
+    def call():
+        out = function()
+        out = out.values if isinstance(out, tse.RaggedSparse) else out
+        return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+    return call
+
+
+def triplets():
+    values, indices = torch.randn(50, requires_grad=True), torch.randint(3, (3, 50))
+    return forward_and_backward(lambda: tse.from_triplets(values, indices, SHAPE), values)
+
+
+def reshape(case):
+    s, leaf = as_leaf(case.build())
+    return forward_and_backward(lambda: tse.reshape(s, (16, 4, 48)), leaf)
+
+
+def conversion(layout):
+    x = (torch.eye(32) * torch.rand(SHAPE)).requires_grad_()
+    blocksize = 2 if layout in BLOCKED else None
+    return forward_and_backward(lambda: convert(x, layout, blocksize, nse=40), x)
+
+
+def products(case):
+    s, leaf = as_leaf(case.build(exact=False))
+    x = torch.randn(SHAPE, dtype=case.dtype, requires_grad=True)
+    return forward_and_backward(lambda: tse.matmul(x, s) + tse.matmul(tse.softmax(s), x), leaf, x)
+
+
+def attention(case):
+    mask = case.but(dtype=torch.bool).build()
+    x = torch.randn(SHAPE, requires_grad=True)
+    return forward_and_backward(
+        lambda: tse.matmul(tse.softmax(tse.masked_matmul(x, x.mT, mask, fill=-math.inf)), x), x
+    )
+
+
+without_waits = {"triplets": triplets}
+for each in (Case(COO, SHAPE), Case(COO, SHAPE, coalesced=False), Case(CSR, SHAPE, ragged=True)):
+    without_waits[f"reshape-{name_of(each)}"] = functools.partial(reshape, each)
+for each in COMPRESSED:
+    without_waits[f"to-{each}"] = functools.partial(conversion, each)
+for each in every_kind(SHAPE, (4, 4), density=0.1)[1:]:
+    for maker in (products, attention):
+        without_waits[f"{maker.__name__}-{name_of(each)}"] = functools.partial(maker, each)
