@@ -36,7 +36,9 @@ def weights(setting, block):
     if block == 1:
         dense, note = inputs.pruned_layers(setting)
         return dense, tse.to_ragged(dense, CSR), note
-    dense = inputs.filled(setting, inputs.rising_mask(8, 1024, 1024, 0.02, 0.3, block, setting.scale))
+    dense = inputs.filled(
+        setting, inputs.rising_mask(8, 1024, 1024, 0.02, 0.3, block, setting.scale)
+    )
     return dense, tse.to_ragged(dense, BSR, block), ""
 
 
@@ -61,7 +63,9 @@ def product(setting, block):
     if setting.has_scipy:
         peers["torch CSR, sum"] = each(sum_product, forms["CSR"], other)
     peers["dense"] = Contender(lambda: dense @ other)
-    return Workload(Contender(lambda: r @ other), peers, stacked, flops=2 * r.values.numel() * 256, note=note)
+    return Workload(
+        Contender(lambda: r @ other), peers, stacked, flops=2 * r.values.numel() * 256, note=note
+    )
 
 
 @row("CSR masked product", 1.5)
@@ -71,7 +75,9 @@ def masked_product(setting):
     mask = dense != 0
     peers = {"dense": Contender(lambda: (x @ y) * mask)}
     for form in torch_forms(setting, dense, 1).values():
-        peers["sampled_addmm"] = each(lambda m, a, b: torch.sparse.sampled_addmm(m, a, b, beta=0), form, x, y)
+        peers["sampled_addmm"] = each(
+            lambda m, a, b: torch.sparse.sampled_addmm(m, a, b, beta=0), form, x, y
+        )
 
     def comparable(result):
         return [result[mask]] if isinstance(result, torch.Tensor) else entries(result)[1:]
@@ -83,7 +89,9 @@ def masked_product(setting):
 @row("attention, forward and backward", 5)
 def attention(setting):
     heads = 8 * setting.scale
-    blocks = inputs.rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(64, dtype=torch.bool)
+    blocks = inputs.rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(
+        64, dtype=torch.bool
+    )
     allowed = blocks.repeat_interleave(32, 1).repeat_interleave(32, 2).to(setting.device)
     mask = tse.to_ragged(allowed, BSR, 32)
     q, k, v = (inputs.randn(setting, heads, 2048, 64).requires_grad_() for _ in range(3))
@@ -97,7 +105,9 @@ def attention(setting):
         return with_gradients(tse.softmax(scores) @ v)
 
     def by_torch():  # With four dimensions, which its fused kernel needs.
-        return with_gradients(scaled_dot_product_attention(q[None], k[None], v[None], allowed[None])[0])
+        return with_gradients(
+            scaled_dot_product_attention(q[None], k[None], v[None], allowed[None])[0]
+        )
 
     peers = {"scaled_dot_product_attention": Contender(by_torch)}
     return Workload(Contender(ours, fresh(mask)), peers, list, flops=12 * mask.values.numel() * 64)
@@ -139,15 +149,25 @@ def backward(setting, block):
         peers["torch CSR"] = gradients(
             lambda m=multiply, s=leaves: (list(map(m, s, other)), (other, *s), list(grad))
         )
-    return Workload(gradients(ours), peers, lambda result: result[:1], flops=4 * r.values.numel() * 256, note=note)
+    return Workload(
+        gradients(ours),
+        peers,
+        lambda result: result[:1],
+        flops=4 * r.values.numel() * 256,
+        note=note,
+    )
 
 
 @row("power-law graph product", 1, width=64)
 @row("matrix-vector product, int32", 1, width=None, index_dtype=torch.int32)
 @row("matrix-vector product", 1, width=None)
 def graph_product(setting, width, index_dtype=torch.int64):
-    r = inputs.power_law_graph(setting) if width else tse.to_ragged(
-        inputs.sorted_coo(setting, (200_000 * setting.scale, 200_000), 4_000_000), CSR
+    r = (
+        inputs.power_law_graph(setting)
+        if width
+        else tse.to_ragged(
+            inputs.sorted_coo(setting, (200_000 * setting.scale, 200_000), 4_000_000), CSR
+        )
     )
     other = inputs.randn(setting, r.shape[1], *([width] if width else []))
     r = tse.to_ragged(r, CSR, index_dtype=index_dtype)
@@ -158,7 +178,9 @@ def graph_product(setting, width, index_dtype=torch.int64):
         peers["SciPy"] = Contender(lambda: matrix @ other.numpy())
         if width:
             peers["torch, sum"] = Contender(lambda: sum_product(padded, other))
-    return Workload(Contender(lambda: r @ other), peers, stacked, input_bytes=r.nbytes + other.nbytes)
+    return Workload(
+        Contender(lambda: r @ other), peers, stacked, input_bytes=r.nbytes + other.nbytes
+    )
 
 
 @row("training step, 90% block sparsity", 4)
@@ -173,7 +195,9 @@ def training_step(setting):
 
     def contender(layer):
         optimizer = torch.optim.Adam(layer.parameters(), lr=1e-4)
-        return Contender(lambda: pruned_experts.step(layer, optimizer, x.detach().requires_grad_(), target))
+        return Contender(
+            lambda: pruned_experts.step(layer, optimizer, x.detach().requires_grad_(), target)
+        )
 
     flops = 6 * sparse.weight.values.numel() * tokens
     return Workload(contender(sparse), {"masked dense": contender(masked)}, flops=flops)

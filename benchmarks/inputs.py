@@ -44,6 +44,8 @@ def sorted_coo(setting, shape, count):
 def power_law_graph(setting, nodes=100_000, edges=2_000_000):
     """Degrees fall as rank^-0.8 on both ends of the edges, in shuffled node order."""
     nodes, edges = nodes * setting.scale, edges * setting.scale
-    ends = [torch.randperm(nodes)[(torch.rand(edges).double() ** 5 * nodes).long()] for _ in range(2)]
+    ends = [
+        torch.randperm(nodes)[(torch.rand(edges).double() ** 5 * nodes).long()] for _ in range(2)
+    ]
     ends = [end.to(setting.device) for end in ends]
     return tse.RaggedSparse.from_triplets(randn(setting, edges), ends, (nodes, nodes))

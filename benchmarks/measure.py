@@ -86,5 +86,8 @@ def fma_peak(threads):
     }[tse.build_info()["instruction_set"]]
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "fma_peak"), Path(__file__).with_name("fma_peak.cpp")
-        subprocess.run(["c++", "-O3", "-fopenmp", "-ffp-contract=fast", *flags, source, "-o", program], check=True)
+        subprocess.run(
+            ["c++", "-O3", "-fopenmp", "-ffp-contract=fast", *flags, source, "-o", program],
+            check=True,
+        )
         return float(subprocess.check_output([program, str(threads)]))

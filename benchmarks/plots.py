@@ -31,18 +31,27 @@ def crossover(setting, rounds):
         curve = curves[block] = [speedup(block, density) for density in DENSITIES]
         crossings = [
             low + (high - low) * (1 - 1 / before) / (1 / after - 1 / before)
-            for (low, before), (high, after) in itertools.pairwise(zip(DENSITIES, curve, strict=True))
+            for (low, before), (high, after) in itertools.pairwise(
+                zip(DENSITIES, curve, strict=True)
+            )
             if before >= 1 > after
         ]
         point = f"{crossings[0]:.0%}" if crossings else "never" if curve[-1] >= 1 else "always"
-        reports.print_line(f"{block}x{block}", point, f"{curve[DENSITIES.index(0.1)]:.1f}", f"{curve[-1]:.2f}")
+        reports.print_line(
+            f"{block}x{block}", point, f"{curve[DENSITIES.index(0.1)]:.1f}", f"{curve[-1]:.2f}"
+        )
     return curves
 
 
 def draw_crossover(curves, path):
     figure, axes = plt.subplots(figsize=(6.5, 4), layout="constrained")
     for block, curve in curves.items():
-        axes.loglog([100 * d for d in DENSITIES], curve, marker=".", label=f"{block}x{block}" if block > 1 else "CSR")
+        axes.loglog(
+            [100 * d for d in DENSITIES],
+            curve,
+            marker=".",
+            label=f"{block}x{block}" if block > 1 else "CSR",
+        )
     axes.axhline(1, color="black", linewidth=1)
     axes.set(xlabel="density (%)", ylabel="times faster than dense bmm")
     for axis in (axes.xaxis, axes.yaxis):

@@ -46,7 +46,9 @@ def working_peers(workload, result):
 
 def limit_of(workload, result, ms, device):
     if not workload.flops:
-        return f"{measure.memory_limit(workload.input_bytes, measure.bytes_in(result), device):.2f} ms"
+        return (
+            f"{measure.memory_limit(workload.input_bytes, measure.bytes_in(result), device):.2f} ms"
+        )
     rate = workload.flops / ms / 1e6
     if device != "cpu":
         return f"{rate:.0f} GFLOP/s reached"
@@ -62,7 +64,9 @@ def against_peers(rows, setting, rounds):
         workload = build(row, setting)
         result = workload.ours.run(*workload.ours.prepare())
         peers, notes = working_peers(workload, result)
-        times = measure.medians({"ours": workload.ours, **peers, **workload.beside}, setting.device, rounds)
+        times = measure.medians(
+            {"ours": workload.ours, **peers, **workload.beside}, setting.device, rounds
+        )
         ranked = sorted(peers, key=times.get)
         ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
         ratios[row.name] = ratio, row.target
@@ -89,7 +93,16 @@ def threads(count):
 
 def scaling(rows, setting, rounds):
     """Ours alone: threads, bfloat16, ten times the size, and peak memory over the result's."""
-    print_header("row", "1 thread (ms)", "2 threads (ms)", "bfloat16 (ms)", "10x size: time", "memory", "10x size: memory", "bound")
+    print_header(
+        "row",
+        "1 thread (ms)",
+        "2 threads (ms)",
+        "bfloat16 (ms)",
+        "10x size: time",
+        "memory",
+        "10x size: memory",
+        "bound",
+    )
     setting = replace(setting, with_peers=False)
 
     def timed(contender, count=2):
@@ -107,7 +120,16 @@ def scaling(rows, setting, rounds):
         half = timed(build(row, replace(setting, dtype=torch.bfloat16)).ours)
         ours = build(row, replace(setting, scale=10)).ours
         large = f"{timed(ours) / two:.1f}x"
-        print_line(row.name, f"{one:.2f}", f"{two:.2f}", f"{half:.2f}", large, peak, memory(ours), f"{row.memory_bound:g}x")
+        print_line(
+            row.name,
+            f"{one:.2f}",
+            f"{two:.2f}",
+            f"{half:.2f}",
+            large,
+            peak,
+            memory(ours),
+            f"{row.memory_bound:g}x",
+        )
 
 
 def overhead(setting):
@@ -129,4 +151,6 @@ def overhead(setting):
     }
     print_header("call on a (2, 2, 2) input", "ragged (µs)", "padded (µs)")
     for name, pair in calls.items():
-        print_line(name, *(f"{sorted(timeit.repeat(call, number=1000))[2] * 1e3:.1f}" for call in pair))
+        print_line(
+            name, *(f"{sorted(timeit.repeat(call, number=1000))[2] * 1e3:.1f}" for call in pair)
+        )

@@ -29,7 +29,9 @@ def entries(result):
     else:
         result = result if isinstance(result, pydata.COO) else result.tocoo()
         indices = torch.from_numpy(np.array(result.coords, dtype=np.int64))
-        return entries(torch.sparse_coo_tensor(indices, torch.from_numpy(result.data), result.shape))
+        return entries(
+            torch.sparse_coo_tensor(indices, torch.from_numpy(result.data), result.shape)
+        )
     return [indices[:, values != 0], values[values != 0]]
 
 
@@ -57,7 +59,10 @@ def conversion(setting, layout):
     name = str(layout).removeprefix("torch.sparse_")
     peers = {"torch": lambda: [m.to_sparse(layout=layout, blocksize=blocksize) for m in x]}
     if setting.has_scipy and layout != BSC:
-        make, options = getattr(scipy.sparse, f"{name}_array"), {"blocksize": blocksize} if blocksize else {}
+        make, options = (
+            getattr(scipy.sparse, f"{name}_array"),
+            {"blocksize": blocksize} if blocksize else {},
+        )
         peers["SciPy"] = lambda: [make(m, **options) for m in x.numpy()]
     pad, arguments = getattr(tse, f"to_sparse_{name}"), [blocksize] if blocksize else []
     beside = {"padded": lambda: pad(x, *arguments)}
@@ -73,18 +78,27 @@ def coo_reshape(setting):
     def by_arithmetic():
         flat = (indices[0] * 1000 + indices[1]) * 1000 + indices[2]
         rows = flat // shape[1]
-        return torch.sparse_coo_tensor(torch.stack([rows, flat - rows * shape[1]]), values, shape, is_coalesced=True)
+        return torch.sparse_coo_tensor(
+            torch.stack([rows, flat - rows * shape[1]]), values, shape, is_coalesced=True
+        )
 
     peers = {"torch": by_arithmetic}
     if setting.has_scipy:
         matrix = as_scipy(s)
-        array = pydata.COO(indices.numpy(), values.numpy(), tuple(s.shape), has_duplicates=False, sorted=True)
-        peers |= {"SciPy": lambda: matrix.reshape(shape), "pydata/sparse": lambda: array.reshape(shape)}
+        array = pydata.COO(
+            indices.numpy(), values.numpy(), tuple(s.shape), has_duplicates=False, sorted=True
+        )
+        peers |= {
+            "SciPy": lambda: matrix.reshape(shape),
+            "pydata/sparse": lambda: array.reshape(shape),
+        }
     return workload(lambda: tse.reshape(s, shape), peers, indices.nbytes)
 
 
 def large_csr(setting):
-    return tse.to_ragged(inputs.sorted_coo(setting, (25_000 * setting.scale, 40_000), 4_000_000), CSR)
+    return tse.to_ragged(
+        inputs.sorted_coo(setting, (25_000 * setting.scale, 40_000), 4_000_000), CSR
+    )
 
 
 @row("CSR reshape", 4)
@@ -96,7 +110,9 @@ def csr_reshape(setting):
         coo = padded.to_sparse_coo()
         flat = coo.indices()[0] * r.shape[1] + coo.indices()[1]
         indices = torch.stack([flat // shape[1], flat % shape[1]])
-        return torch.sparse_coo_tensor(indices, coo.values(), shape, is_coalesced=True).to_sparse_csr()
+        return torch.sparse_coo_tensor(
+            indices, coo.values(), shape, is_coalesced=True
+        ).to_sparse_csr()
 
     peers = {"torch": by_arithmetic}
     if setting.has_scipy:
@@ -115,11 +131,19 @@ def triplets(setting, skewed):
     if skewed:
         rows[torch.rand(count) < 0.9] = 12_345
     values = inputs.randn(setting, count).abs()
-    peers = {"torch": lambda: torch.sparse_coo_tensor(torch.stack([rows, columns]), values, size).to_sparse_csr()}
+    peers = {
+        "torch": lambda: torch.sparse_coo_tensor(
+            torch.stack([rows, columns]), values, size
+        ).to_sparse_csr()
+    }
     if setting.has_scipy:
-        peers["SciPy"] = lambda: scipy.sparse.csr_array((values.numpy(), (rows.numpy(), columns.numpy())), size)
+        peers["SciPy"] = lambda: scipy.sparse.csr_array(
+            (values.numpy(), (rows.numpy(), columns.numpy())), size
+        )
     input_bytes = 2 * rows.nbytes + values.nbytes
-    return workload(lambda: tse.RaggedSparse.from_triplets(values, (rows, columns), size), peers, input_bytes)
+    return workload(
+        lambda: tse.RaggedSparse.from_triplets(values, (rows, columns), size), peers, input_bytes
+    )
 
 
 @row("CSR to CSC", 2, memory_bound=3)

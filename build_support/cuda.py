@@ -11,7 +11,9 @@ from torch.utils import cpp_extension
 
 SWITCH = "SPARSE_EXT_CUDA"
 # A100 and its successors up to H100, and code that the driver compiles for later GPUs.
-DEFAULT_ARCHITECTURES = ";".join(Path(__file__).with_name("cuda_architectures.txt").read_text().split())
+DEFAULT_ARCHITECTURES = ";".join(
+    Path(__file__).with_name("cuda_architectures.txt").read_text().split()
+)
 
 
 @dataclass(frozen=True)

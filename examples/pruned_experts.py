@@ -38,7 +38,11 @@ def keep_blocks(weight, keep):
 
 
 def pruned_weights(experts, outputs, inputs, least_sparse, most_sparse):
-    weight = (torch.rand(experts, outputs, inputs) + 0.1) * torch.randn(experts, outputs, inputs).sign() / inputs**0.5
+    weight = (
+        (torch.rand(experts, outputs, inputs) + 0.1)
+        * torch.randn(experts, outputs, inputs).sign()
+        / inputs**0.5
+    )
     norms = block_norms(weight)
     sparsities = torch.linspace(least_sparse, most_sparse, experts)
     thresholds = torch.stack([each.quantile(q) for each, q in zip(norms, sparsities, strict=True)])
@@ -84,7 +88,9 @@ def prune_pretrained(sparsity):
     from safetensors.torch import load_file
 
     tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    weight = torch.stack([tensors[f"encoder.layer.{i}.intermediate.dense.weight"] for i in range(6)])
+    weight = torch.stack(
+        [tensors[f"encoder.layer.{i}.intermediate.dense.weight"] for i in range(6)]
+    )
     norms = block_norms(weight)
     weight = keep_blocks(weight, norms > norms.quantile(sparsity))
     sparse = tse.nn.SparseLinear.from_dense(weight, layout=torch.sparse_bsr, blocksize=BLOCK)
@@ -96,7 +102,9 @@ def prune_pretrained(sparsity):
             ("dense", weight.nbytes, lambda: x @ weight.mT),
             ("sparse", sparse.weight().nbytes, lambda: sparse(x)),
         ]:
-            print(f"{name}: {size / 1e6:.1f} MB, {sorted(timeit.repeat(run, number=1, repeat=15))[7] * 1e3:.2f} ms")
+            print(
+                f"{name}: {size / 1e6:.1f} MB, {sorted(timeit.repeat(run, number=1, repeat=15))[7] * 1e3:.2f} ms"
+            )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """One way to call the functions that differ by layout or by type."""
 
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
 import oracle
 import torch_sparse_ext as tse
 from oracle import BLOCKED, COO
@@ -13,7 +16,9 @@ def convert(x, layout, blocksize=None, ragged=False, **options):
 
 
 def convert_like(x, case, **options):
-    return convert(x, case.layout, case.blocksize, case.ragged, dense_dim=len(case.dense_shape), **options)
+    return convert(
+        x, case.layout, case.blocksize, case.ragged, dense_dim=len(case.dense_shape), **options
+    )
 
 
 def from_triplets(values, indices, size, layout, blocksize=None, ragged=False):
@@ -36,3 +41,23 @@ def gradient_as_dense(s, grad):
     assert grad.layout in (COO, s.layout)
     oracle.assert_valid(grad)
     return oracle.dense_of(grad)
+
+
+def component_names(key):
+    names = [
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sparse_ext::")
+    ]
+    return {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
+
+
+class ComponentCalls(TorchDispatchMode):
+    """Records each call of a component operator, with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "sparse_ext":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **options or {})

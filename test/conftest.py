@@ -25,7 +25,9 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", metafunc.config.getoption("devices").split(","), indirect=True)
+        metafunc.parametrize(
+            "device", metafunc.config.getoption("devices").split(","), indirect=True
+        )
 
 
 @pytest.fixture
@@ -60,4 +62,6 @@ def _seeded():
 
 def pytest_terminal_summary(terminalreporter):
     info = tse.build_info()
-    terminalreporter.line(f"torch {info['torch']}, nvcc {info['cuda']}, instruction set: {info['instruction_set']}")
+    terminalreporter.line(
+        f"torch {info['torch']}, nvcc {info['cuda']}, instruction set: {info['instruction_set']}"
+    )

@@ -9,13 +9,17 @@ from oracle import BLOCKED, BSR
 
 def pruned(shape, density=0.5, blocksize=(2, 2)):
     keep = torch.rand(*shape[:-2], shape[-2] // blocksize[0], shape[-1] // blocksize[1]) < density
-    return torch.randn(shape) * keep.repeat_interleave(blocksize[0], -2).repeat_interleave(blocksize[1], -1)
+    return torch.randn(shape) * keep.repeat_interleave(blocksize[0], -2).repeat_interleave(
+        blocksize[1], -1
+    )
 
 
 def sparse_layer(shape=(3, 8, 6), layout=BSR, density=0.5):
     blocksize = 2 if layout in BLOCKED else None
     bias = torch.randn(shape[:-1])
-    return tse.nn.SparseLinear.from_dense(pruned(shape, density), bias, layout=layout, blocksize=blocksize)
+    return tse.nn.SparseLinear.from_dense(
+        pruned(shape, density), bias, layout=layout, blocksize=blocksize
+    )
 
 
 class DenseTwin(torch.nn.Module):

@@ -115,7 +115,7 @@ def assert_valid(s):
         batch_dims = len(shape) - s.dense_dim - 2
         matrices, shape = math.prod(shape[:batch_dims]), shape[batch_dims:]
         shape[1 if s.layout in COLUMN_MAJOR else 0] *= matrices
-        arrays = [array.contiguous() for array in arrays]
+        arrays = [array.clone(memory_format=torch.contiguous_format) for array in arrays]
     torch.sparse_compressed_tensor(*arrays, shape, layout=s.layout, **options)
 
 
@@ -135,7 +135,9 @@ def assert_means(s, expected, stored=None):
     elif stored.numel() > 0:
         matrices = math.prod(s.shape[: len(s.shape) - dense_dim_of(s) - 2])
         assert (stored_in(s) >= stored).all()
-        assert (stored_in(s).view(matrices, -1).sum(1) == stored.reshape(matrices, -1).sum(1).max()).all()
+        assert (
+            stored_in(s).view(matrices, -1).sum(1) == stored.reshape(matrices, -1).sum(1).max()
+        ).all()
 
 
 def assert_product(actual, exact, magnitude, terms):

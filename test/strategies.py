@@ -55,7 +55,9 @@ def random_values(shape, dtype, exact=False):
         parts = torch.randint(-2 if dtype.is_signed else 0, 3, (*shape, 2)).double()
     else:
         parts = torch.randn((*shape, 2), dtype=torch.float64)
-    return (torch.view_as_complex(parts) if dtype.is_complex else parts[..., 0]).to(dtype).contiguous()
+    return (
+        (torch.view_as_complex(parts) if dtype.is_complex else parts[..., 0]).to(dtype).contiguous()
+    )
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,10 @@ class Case:
         counts = counts.flatten() if self.ragged else counts.view(*batch, lines)
         plain = plain if self.ragged else plain.reshape(*batch, nse)
         compressed = torch.nn.functional.pad(counts.cumsum(-1), (1, 0))
-        indices = [restrided(i.to(self.index_dtype).contiguous(), self.striding) for i in (compressed, plain)]
+        indices = [
+            restrided(i.to(self.index_dtype).contiguous(), self.striding)
+            for i in (compressed, plain)
+        ]
         values = self._values(plain.shape, exact)
         if self.ragged:
             return RaggedSparse(*indices, values, self.shape, self.layout)
@@ -131,7 +136,13 @@ KINDS = [(layout, False) for layout in LAYOUTS] + [(layout, True) for layout in 
 def every_kind(sparse_shape, blocksize=(2, 2), **options):
     """One case for each layout, as a torch tensor and ragged."""
     return [
-        Case(layout, sparse_shape, blocksize=blocksize if layout in BLOCKED else None, ragged=ragged, **options)
+        Case(
+            layout,
+            sparse_shape,
+            blocksize=blocksize if layout in BLOCKED else None,
+            ragged=ragged,
+            **options,
+        )
         for layout, ragged in KINDS
     ]
 
@@ -147,7 +158,9 @@ def name_of(case):
 
 
 @st.composite
-def cases(draw, dtypes=EVERY_DTYPE, kinds=KINDS, min_dims=0, most_dense=2, sides=(1, 2, 3), sizes=sizes):
+def cases(
+    draw, dtypes=EVERY_DTYPE, kinds=KINDS, min_dims=0, most_dense=2, sides=(1, 2, 3), sizes=sizes
+):
     layout, ragged = draw(st.sampled_from(kinds))
     dense_shape = tuple(draw(st.lists(sizes, max_size=most_dense))) if draw(st.booleans()) else ()
     fewest = max(min_dims - len(dense_shape), 0) if layout == COO else 2

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torch_sparse_ext as tse
+from calls import component_names
 from devices import ROOT
 
 PACKAGE = Path(tse.__file__).parent
@@ -19,16 +20,14 @@ INSTRUCTION_SETS = {"default": "portable", "avx2": "avx2", "avx512": "avx512"}
 
 def python(*arguments, cwd=ROOT, **environment):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
 
 
 def test_every_operator_with_the_cpu_key_has_the_cuda_key():
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sparse_ext::")]
-    cpu, cuda = (
-        {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)} for key in ("CPU", "CUDA")
-    )
-    assert "sparse_ext::_spmm" in cpu
-    assert cpu == cuda
+    assert "sparse_ext::_spmm" in component_names("CPU")
+    assert component_names("CPU") == component_names("CUDA")
 
 
 def test_build_info_says_what_was_built():
@@ -43,11 +42,25 @@ def test_build_info_says_what_was_built():
 def test_the_lesser_instruction_sets(capability):
     """The rest of the suite runs on the best that the machine has."""
     names = list(INSTRUCTION_SETS.values())
-    if names.index(INSTRUCTION_SETS[capability]) >= names.index(tse.build_info()["instruction_set"]):
+    if names.index(INSTRUCTION_SETS[capability]) >= names.index(
+        tse.build_info()["instruction_set"]
+    ):
         pytest.skip("not below the instruction set in use")
-    files = [f"test/test_{name}.py" for name in ("conversion", "shapes", "triplets", "products", "softmax")]
+    files = [
+        f"test/test_{name}.py"
+        for name in ("conversion", "shapes", "triplets", "products", "softmax")
+    ]
     result = python(
-        *["-m", "pytest", "-qx", "--devices=cpu", "--hypothesis-profile=brief", "-p", "no:cacheprovider", *files],
+        *[
+            "-m",
+            "pytest",
+            "-qx",
+            "--devices=cpu",
+            "--hypothesis-profile=brief",
+            "-p",
+            "no:cacheprovider",
+            *files,
+        ],
         ATEN_CPU_CAPABILITY=capability,
     )
     assert result.returncode == 0, result.stdout
@@ -66,7 +79,9 @@ def test_the_lesser_instruction_sets(capability):
     ],
 )
 def test_import_checks_the_build_before_loading_it(tmp_path, changes, message):
-    copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("_C.so", "_build.json"))
+    copy = shutil.copytree(
+        PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("_C.so", "_build.json")
+    )
     if changes is not None:
         (copy / "_build.json").write_text(json.dumps(tse.build_info() | changes))
     result = python("-c", "import torch_sparse_ext", cwd=tmp_path)

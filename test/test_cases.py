@@ -172,7 +172,9 @@ def test_batched_masked_product(kind):
     actual = tse.to_dense(tse.masked_matmul(x, y, kind.of(pattern)))
     expected = (x @ y) * pattern
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), (x, y)) for out in (actual, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.sum(), (x, y)) for out in (actual, expected))
+    )
 
 
 def test_softmax_gradient(kind):
@@ -182,14 +184,18 @@ def test_softmax_gradient(kind):
 
 
 def test_padded_attention(kind):
-    allowed = (torch.rand(3, 8, 8) < torch.tensor([0.1, 0.4, 0.8]).view(3, 1, 1)) | torch.eye(8).bool()
+    allowed = (torch.rand(3, 8, 8) < torch.tensor([0.1, 0.4, 0.8]).view(3, 1, 1)) | torch.eye(
+        8
+    ).bool()
     mask = convert(allowed, kind.layout, 2 if kind.layout in BLOCKED else None, kind.ragged)
     q, k, v = inputs = [torch.randn(3, 8, 4, requires_grad=True) for _ in range(3)]
     actual = tse.matmul(tse.softmax(tse.masked_matmul(q, k.mT, mask, scale=0.5, fill=-math.inf)), v)
     expected = scaled_dot_product_attention(q, k, v, allowed)
     torch.testing.assert_close(actual, expected)
     weights = torch.randn(3, 8, 4)
-    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, weights) for out in (actual, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out, inputs, weights) for out in (actual, expected))
+    )
 
 
 @pytest.mark.parametrize(("layout", "blocksize"), [(CSR, None), (BSR, 1)])

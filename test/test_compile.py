@@ -1,13 +1,13 @@
 import math
+import operator
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_sparse_ext as tse
-from calls import as_leaf
+from calls import ComponentCalls, as_leaf, component_names
 from layers import sparse_layer
 from oracle import BSC, BSR, COO, CSC, CSR
 from strategies import every_kind, name_of
@@ -52,7 +52,11 @@ def assert_same_as_eager(compiled, function, case):
     x = torch.randn(SHAPE, requires_grad=True)
     actual, expected = compiled(r, x), function(r, x)
     assert_close(actual, expected)
-    assert_close(*(torch.autograd.grad(out.sin().sum(), (values, x)) for out in (actual, expected)), rtol=1e-4, atol=1e-4)
+    assert_close(
+        *(torch.autograd.grad(out.sin().sum(), (values, x)) for out in (actual, expected)),
+        rtol=1e-4,
+        atol=1e-4,
+    )
 
 
 @pytest.mark.parametrize("case", RAGGED, ids=name_of)
@@ -71,14 +75,28 @@ def test_inductor(device, case):
         pytest.skip("the same graph as on the CPU")
 
     def everything(r, x):
-        return sum(function(r, x) for function in (attention, shapes, conversions, triplets, batches))
+        return sum(
+            function(r, x) for function in (attention, shapes, conversions, triplets, batches)
+        )
 
     assert_same_as_eager(torch.compile(everything, fullgraph=True), everything, case)
 
 
+@pytest.mark.parametrize(
+    "multiply", [lambda a, b: a @ b, operator.imatmul, torch.matmul, tse.matmul]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_operands_keep_their_order(multiply, order):
+    r, x = RAGGED[0].build(), torch.randn(SHAPE)
+    compiled = torch.compile(lambda a, b: multiply(a, b), backend="eager", fullgraph=True)
+    assert_close(compiled(*(r, x)[::order]), torch.matmul(*(r.to_dense(), x)[::order]))
+
+
 def test_a_ragged_result_leaves_the_graph():
     x = torch.randn(SHAPE).relu()
-    convert = torch.compile(lambda x: tse.to_ragged(x, BSR, 2).mT, backend="aot_eager", fullgraph=True)
+    convert = torch.compile(
+        lambda x: tse.to_ragged(x, BSR, 2).mT, backend="aot_eager", fullgraph=True
+    )
     assert torch.equal(convert(x).to_dense(), x.mT)
 
 
@@ -108,42 +126,47 @@ def test_a_compiled_layer_under_autocast(shape):
 def test_export(tmp_path, shape, strict):
     layer = sparse_layer(shape)
     tokens = {"x": {1: torch.export.Dim("tokens")}}
-    program = torch.export.export(layer, (torch.randn(3, 5, 6),), dynamic_shapes=tokens, strict=strict)
+    program = torch.export.export(
+        layer, (torch.randn(3, 5, 6),), dynamic_shapes=tokens, strict=strict
+    )
     torch.export.save(program, tmp_path / "layer.pt2")
     x = torch.randn(3, 9, 6)
     for each in (torch.export.load(tmp_path / "layer.pt2"), program.run_decompositions()):
         assert_close(each.module()(x), layer(x))
 
 
-class FirstCalls(TorchDispatchMode):
-    """Keeps the first arguments of each component operator, for each layout that it is given."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator.namespace == "sparse_ext":
-            formats = [each[0] for each in arguments if isinstance(each, list) and each and isinstance(each[0], int)]
-            self.calls.setdefault((operator, *formats[:1]), arguments)
-        return operator(*arguments, **options or {})
-
-
 def test_opcheck_on_every_component_operator():
-    with FirstCalls() as record:
+    with ComponentCalls() as record:
         for case in (RAGGED[0], RAGGED[3]):
             r, values = as_leaf(case.build(exact=False))
             x = torch.randn(SHAPE, requires_grad=True)
-            loss = sum(f(r, x) for f in (attention, shapes, conversions, triplets, batches)).sin().sum()
-            sum(grad.sum() for grad in torch.autograd.grad(loss, (values, x), create_graph=True)).backward()
+            loss = (
+                sum(f(r, x) for f in (attention, shapes, conversions, triplets, batches))
+                .sin()
+                .sum()
+            )
+            sum(
+                grad.sum() for grad in torch.autograd.grad(loss, (values, x), create_graph=True)
+            ).backward()
             tse.to_dense(tse.reshape(tse.to_sparse_coo(r.detach().to_padded()), (-1,), layout=COO))
             tse.to_sparse_csr(x.detach().relu(), nse=64)
-    has_key = torch._C._dispatch_has_kernel_for_dispatch_key
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sparse_ext::")]
-    assert {key[0].name() for key in record.calls} == {name for name in names if has_key(name, "CPU")}
-    for (operator, *_), arguments in record.calls.items():
+    assert {function.name() for function, _ in record.calls} == component_names("CPU")
+    one_for_each_layout = {
+        (
+            function,
+            *[
+                each[0]
+                for each in arguments
+                if type(each) is list and each and type(each[0]) is int
+            ][:1],
+        ): arguments
+        for function, arguments in record.calls
+    }
+    for (function, *_), arguments in one_for_each_layout.items():
         fresh = [
-            each.detach().clone().requires_grad_() if torch.is_tensor(each) and each.is_floating_point() else each
+            each.detach().clone().requires_grad_()
+            if torch.is_tensor(each) and each.is_floating_point()
+            else each
             for each in arguments
         ]
-        torch.library.opcheck(operator, fresh)
+        torch.library.opcheck(function, fresh)

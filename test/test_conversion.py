@@ -14,7 +14,9 @@ from strategies import Case, cases, formats_for, restrided
 
 
 def strided_input(case):
-    return restrided(oracle.dense_of(case.but(striding="contiguous").build()).to(case.dtype), case.striding)
+    return restrided(
+        oracle.dense_of(case.but(striding="contiguous").build()).to(case.dtype), case.striding
+    )
 
 
 @given(cases(), st.data())
@@ -32,7 +34,9 @@ def test_from_strided(device, case, data):
     assert_same(x, before)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.half, torch.float, torch.double, torch.cdouble])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.half, torch.float, torch.double, torch.cdouble]
+)
 @pytest.mark.parametrize("striding", ["contiguous", "transposed", "sliced", "offset"])
 @pytest.mark.parametrize("shape", [(3, 16, 1104), (2, 70, 130), (1, 2, 17000), (600, 8)])
 def test_long_lines_take_the_vector_paths(device, dtype, striding, shape):
@@ -63,7 +67,9 @@ def test_between_layouts(device, case, data):
 def test_between_layouts_at_a_threaded_size(device, source, target):
     side = 96 if device == "emulated" else 480
     blocksize = (2, 4) if source in BLOCKED else None
-    s = Case(source, (3, side, side), (), blocksize, ragged=True, dtype=torch.float32, density=0.2).build()
+    s = Case(
+        source, (3, side, side), (), blocksize, ragged=True, dtype=torch.float32, density=0.2
+    ).build()
     result = convert(s, target, (4, 3) if target in BLOCKED else None, target != COO)
     assert_means(result, oracle.dense_of(s), oracle.stored_in(s))
 
@@ -114,7 +120,9 @@ def test_mask_sets_the_pattern(device, case, data):
     assert_means(r, dense * full_mask, full_mask)
 
 
-@pytest.mark.parametrize("dtype", [d for d in strategies.EVERY_DTYPE if d.is_floating_point or d.is_complex])
+@pytest.mark.parametrize(
+    "dtype", [d for d in strategies.EVERY_DTYPE if d.is_floating_point or d.is_complex]
+)
 def test_nan_is_stored_and_negative_zero_is_not(device, dtype):
     x = torch.tensor([[-0.0, math.nan, 0, 1]] * 2).repeat(1, 40).to(dtype)
     expected = torch.tensor([False, True] * 80).expand(2, -1)
@@ -128,7 +136,9 @@ def test_an_imaginary_part_alone_is_stored(device):
         assert tse.to_sparse_csr(x).col_indices().tolist() == [0, 2]
 
 
-@pytest.mark.parametrize("case", strategies.every_kind((3, 4, 6), dtype=torch.complex64), ids=strategies.name_of)
+@pytest.mark.parametrize(
+    "case", strategies.every_kind((3, 4, 6), dtype=torch.complex64), ids=strategies.name_of
+)
 def test_views_convert_like_their_copies(device, case):
     base = oracle.dense_of(case.build()).to(case.dtype)
     with torch.inference_mode():
@@ -148,7 +158,9 @@ def test_views_convert_like_their_copies(device, case):
         expected = convert_like(view.detach().resolve_conj().resolve_neg().contiguous(), case)
         assert_means(expected, view.detach())
         actual = convert_like(view, case)
-        torch.testing.assert_close(oracle.arrays_of(actual), oracle.arrays_of(expected), rtol=0, atol=0)
+        torch.testing.assert_close(
+            oracle.arrays_of(actual), oracle.arrays_of(expected), rtol=0, atol=0
+        )
 
 
 def test_a_buffer_that_is_not_aligned():
@@ -162,7 +174,11 @@ def test_a_buffer_that_is_not_aligned():
 def test_a_result_never_shares_indices_with_its_input(device, case):
     s = case.build()
     before = oracle.dense_of(s)
-    for result in (convert_like(s, case), tse.softmax(s), tse.to_ragged(s, case.layout).to_padded()):
+    for result in (
+        convert_like(s, case),
+        tse.softmax(s),
+        tse.to_ragged(s, case.layout).to_padded(),
+    ):
         for index in oracle.arrays_of(result)[:2]:
             index.zero_()
     assert_means(s, before)

@@ -11,7 +11,9 @@ RANKS = 2
 
 def model_and_data():
     torch.manual_seed(0)
-    model = torch.nn.Sequential(sparse_layer((3, 8, 6)), torch.nn.Tanh(), sparse_layer((4, 8), torch.sparse_csr))
+    model = torch.nn.Sequential(
+        sparse_layer((3, 8, 6)), torch.nn.Tanh(), sparse_layer((4, 8), torch.sparse_csr)
+    )
     return model.double(), torch.randn(3, 4 * RANKS, 6).double()
 
 

@@ -16,7 +16,9 @@ from waits import without_waits
 
 def run_planted(name):
     program = ROOT / "build/emulation/planted"
-    return subprocess.run([program, name], env={"ASAN_OPTIONS": "detect_leaks=0"}, capture_output=True, text=True)
+    return subprocess.run(
+        [program, name], env={"ASAN_OPTIONS": "detect_leaks=0"}, capture_output=True, text=True
+    )
 
 
 def test_a_sound_kernel_passes(emulation):
@@ -32,7 +34,7 @@ def test_a_sound_kernel_passes(emulation):
         ("divergent_barrier", "barrier"),
         ("divergent_shuffle", "shuffle"),
         ("missing_barrier", "poisoned memory"),
-        ("too_many_threads", "invalid"),
+        ("too_many_threads", "exceeds the limits"),
         ("wrong_stream", "stream"),
     ],
 )
@@ -56,7 +58,9 @@ def test_the_host_does_not_wait(emulation, name):
     assert emulation.emulation_launches() > launches
 
 
-@pytest.mark.parametrize("case", [*every_kind((3, 4, 6)), Case(COO, (3, 4, 6), coalesced=False)], ids=name_of)
+@pytest.mark.parametrize(
+    "case", [*every_kind((3, 4, 6)), Case(COO, (3, 4, 6), coalesced=False)], ids=name_of
+)
 def test_the_host_waits_at_most_once(emulation, case):
     s = case.build()
     x, coo = tse.to_dense(s), tse.to_sparse_coo(s)
@@ -64,7 +68,9 @@ def test_the_host_waits_at_most_once(emulation, case):
         "dense": lambda: tse.to_dense(s),
         "reshape": lambda: tse.reshape(s, (2, 6, 6)),
         "permute": lambda: tse.permute(s, (2, 0, 1)),
-        "triplets": lambda: tse.from_triplets(coo.values(), coo.indices(), s.shape, layout=BSR, blocksize=2),
+        "triplets": lambda: tse.from_triplets(
+            coo.values(), coo.indices(), s.shape, layout=BSR, blocksize=2
+        ),
         "stack": lambda: tse.stack([s]),
     }
     for label, source in (("strided", x), ("sparse", s)):
@@ -85,7 +91,11 @@ def test_launches_do_not_grow_with_the_batch(emulation):
         x = (torch.eye(8) * torch.ones(matrices, 1, 1)).requires_grad_()
         return counted(
             emulation.emulation_launches,
-            lambda: (tse.reshape(tse.to_ragged(x, BSR, 2), (matrices, 4, 16)) @ torch.ones(16, 3)).sum().backward(),
+            lambda: (
+                (tse.reshape(tse.to_ragged(x, BSR, 2), (matrices, 4, 16)) @ torch.ones(16, 3))
+                .sum()
+                .backward()
+            ),
         )
 
     assert launches(2) == launches(40)

@@ -14,9 +14,17 @@ from strategies import Case, every_kind, name_of
 
 # Each takes a sparse (2, 4, 6) tensor and its strided twin. The error has the operator, then these.
 BAD_ARGUMENTS = [
-    ("to_sparse_bsr", lambda s, x: tse.to_sparse_bsr(x, 4), "divides the matrix (4, 6), got (4, 4)"),
+    (
+        "to_sparse_bsr",
+        lambda s, x: tse.to_sparse_bsr(x, 4),
+        "divides the matrix (4, 6), got (4, 4)",
+    ),
     ("to_sparse_bsc", lambda s, x: tse.to_sparse_bsc(s, (0, 2)), "positive blocksize, got (0, 2)"),
-    ("to_sparse_bsr", lambda s, x: tse.to_sparse_bsr(x, (1, 2, 3)), "an int or a pair, got [1, 2, 3]"),
+    (
+        "to_sparse_bsr",
+        lambda s, x: tse.to_sparse_bsr(x, (1, 2, 3)),
+        "an int or a pair, got [1, 2, 3]",
+    ),
     ("to_sparse_csr", lambda s, x: tse.to_sparse_csr(x[0, 0]), "layout=torch.sparse_coo"),
     ("to_sparse_csr", lambda s, x: tse.to_sparse_csr(s, dense_dim=2), "dense_dim from 0 to 1"),
     ("to_sparse_csc", lambda s, x: tse.to_sparse_csc(x, nse=25), "capacity of 24, got 25"),
@@ -29,7 +37,11 @@ BAD_ARGUMENTS = [
     ("to_ragged", lambda s, x: tse.to_ragged(s, CSR, 2), "takes no blocksize"),
     ("to_ragged", lambda s, x: tse.to_ragged(s, CSR, mask=x), "mask to be bool"),
     ("to_ragged", lambda s, x: tse.to_ragged(x, CSR, mask=x.mT > 0), "shape [2, 4, 6], got"),
-    ("reshape", lambda s, x: tse.reshape(s, (5, 5)), "48 elements of the input's [2, 4, 6], got [5, 5]"),
+    (
+        "reshape",
+        lambda s, x: tse.reshape(s, (5, 5)),
+        "48 elements of the input's [2, 4, 6], got [5, 5]",
+    ),
     ("reshape", lambda s, x: tse.reshape(s, (-1, -1)), "at most one -1"),
     ("reshape", lambda s, x: tse.reshape(s, (-2, -24)), "not negative"),
     ("reshape", lambda s, x: tse.reshape(s, (2**62, 4, 3)), "2^63 - 1 cells"),
@@ -42,7 +54,11 @@ BAD_ARGUMENTS = [
     ("flatten", lambda s, x: tse.flatten(s, 2, 1), "got 2 and 1"),
     ("unflatten", lambda s, x: tse.unflatten(s, 2, (4, -1)), "multiply to 6"),
     ("from_triplets", lambda s, x: tse.from_triplets(x[0, 0], x[0], (9,) * 4), "int32 or int64"),
-    ("from_triplets", lambda s, x: tse.from_triplets(x[0, 0], x[0, :, :5].long(), (9,) * 4), "as many"),
+    (
+        "from_triplets",
+        lambda s, x: tse.from_triplets(x[0, 0], x[0, :, :5].long(), (9,) * 4),
+        "as many",
+    ),
     ("from_triplets", lambda s, x: tse.from_triplets(x[0, 0], x[0].long(), (9, 9)), "2 sparse dim"),
     ("stack", lambda s, x: tse.stack([]), "at least one"),
     ("stack", lambda s, x: tse.stack([s, x]), "got a strided tensor"),
@@ -57,8 +73,16 @@ BAD_ARGUMENTS = [
     ("matmul", lambda s, x: tse.matmul(s.to(torch.bool), x.mT.bool()), "got Bool"),
     ("matmul", lambda s, x: tse.matmul(s, x.mT.to("meta")), "on meta"),
     ("masked_matmul", lambda s, x: tse.masked_matmul(x, x.mT, s), "(..., m, k), (..., k, n)"),
-    ("masked_matmul", lambda s, x: tse.masked_matmul(x, x.new_ones(6, 6), x), "mask to be a sparse"),
-    ("masked_matmul", lambda s, x: tse.masked_matmul(x, x.new_ones(6, 6), s, scale=1j), "real scale"),
+    (
+        "masked_matmul",
+        lambda s, x: tse.masked_matmul(x, x.new_ones(6, 6), x),
+        "mask to be a sparse",
+    ),
+    (
+        "masked_matmul",
+        lambda s, x: tse.masked_matmul(x, x.new_ones(6, 6), s, scale=1j),
+        "real scale",
+    ),
     ("softmax", lambda s, x: tse.softmax(s, 3), "[-3, 2], got 3"),
     ("softmax", lambda s, x: tse.softmax(s.to(torch.int64)), "got Long"),
 ]
@@ -69,8 +93,12 @@ def test_bad_arguments(device, case):
     s = case.build()
     x = oracle.dense_of(s)
     for name, call, detail in BAD_ARGUMENTS:
-        with pytest.raises((RuntimeError, IndexError, TypeError), match=f"sparse_ext::{name}: .*{re.escape(detail)}"):
+        with pytest.raises(
+            (RuntimeError, IndexError, TypeError),
+            match=f"sparse_ext::{name}: .*{re.escape(detail)}",
+        ):
             call(s, x)
+            pytest.fail(f"{name} did not say: {detail}")
     oracle.assert_means(s, oracle.dense_of(case.build()))
     oracle.assert_same(x, oracle.dense_of(s))
 
@@ -113,7 +141,11 @@ def set_to(array, place, value):
     return damage
 
 
-OUT_OF_RANGE = {"too large": set_to(-1, -1, 6), "huge": set_to(-1, 0, 2**62), "negative": set_to(-1, 0, -1)}
+OUT_OF_RANGE = {
+    "too large": set_to(-1, -1, 6),
+    "huge": set_to(-1, 0, 2**62),
+    "negative": set_to(-1, 0, -1),
+}
 COMPRESSED_ONLY = {
     "repeated": set_to(1, 1, 0),
     "unsorted": set_to(1, 0, 2),
@@ -131,6 +163,7 @@ OPERATORS = [
     tse.softmax,
     lambda s: tse.to_sparse_bsr(s, 3),
     lambda s: tse.to_ragged(s, CSR, mask=torch.ones(s.shape, dtype=torch.bool)),
+    lambda s: tse.to_ragged(s, CSR, mask=torch.zeros(s.shape, dtype=torch.bool)),
     lambda s: tse.reshape(s, s.shape),
     lambda s: tse.reshape(s, (4, -1)),
     lambda s: tse.transpose(s, 0, -1),
@@ -142,7 +175,9 @@ OPERATORS = [
 ]
 
 
-@pytest.mark.parametrize("case", [*every_kind((6, 6), density=4), *every_kind((2, 6, 6), density=4)], ids=name_of)
+@pytest.mark.parametrize(
+    "case", [*every_kind((6, 6), density=4), *every_kind((2, 6, 6), density=4)], ids=name_of
+)
 def test_malformed_indices(host_device, case):
     case = case if case.ragged else case.but(density=1)
     for name, damage in (OUT_OF_RANGE | ({} if case.layout == COO else COMPRESSED_ONLY)).items():
@@ -156,7 +191,9 @@ def test_malformed_indices(host_device, case):
 
 
 def test_coo_that_is_wrongly_marked_as_coalesced(host_device):
-    s = torch.sparse_coo_tensor(torch.tensor([[1, 0, 0], [0, 1, 1]]), torch.ones(3), (2, 2), is_coalesced=True)
+    s = torch.sparse_coo_tensor(
+        torch.tensor([[1, 0, 0], [0, 1, 1]]), torch.ones(3), (2, 2), is_coalesced=True
+    )
     for operator in (tse.to_dense, tse.to_sparse_csr, tse.to_sparse_csc, tse.softmax):
         with pytest.raises(RuntimeError, match="coalesced"):
             operator(s)
@@ -179,13 +216,13 @@ def test_a_result_too_large_to_allocate():
 @pytest.mark.parametrize("view", ["conjugate", "negative", "expanded", "parameter", "inference"])
 def test_values_as_people_have_them(device, case, view):
     pattern = case.build()
-    values = oracle.values_of(pattern)
+    values = oracle.values_of(pattern).clone()
     with torch.inference_mode(view == "inference"):
         viewed = {
             "conjugate": values.conj,
             "negative": lambda: torch._neg_view(values),
             "expanded": lambda: values.new_full((), 1 + 2j).expand(values.shape),
-            "parameter": lambda: torch.nn.Parameter(values),
+            "parameter": lambda: torch.nn.Parameter(values, requires_grad=case.ragged),
             "inference": values.clone,
         }[view]()
     s = strategies.with_values(pattern, viewed)

@@ -72,5 +72,7 @@ def test_a_bad_index_is_a_device_side_assert():
         "tse.from_triplets(torch.ones(1).cuda(), torch.tensor([[0], [3]]).cuda(), (2, 3));"
         "torch.cuda.synchronize()"
     )
-    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True
+    )
     assert "device-side assert" in result.stderr

@@ -12,7 +12,11 @@ from oracle import BSR, COO, CSC, CSR, dense_of, stored_in
 from strategies import Case, cases, every_kind, formats_for, name_of, random_values
 
 DOUBLES = [torch.float64, torch.complex128]
-FLAT_AND_BATCHED = [*every_kind((4, 6))[:5], *every_kind((2, 4, 6)), Case(COO, (4, 6), coalesced=False)]
+FLAT_AND_BATCHED = [
+    *every_kind((4, 6))[:5],
+    *every_kind((2, 4, 6)),
+    Case(COO, (4, 6), coalesced=False),
+]
 each_kind = pytest.mark.parametrize("case", FLAT_AND_BATCHED, ids=name_of)
 
 
@@ -35,7 +39,9 @@ def test_structure_gradients_follow_the_stored_pattern(device, case, data):
     dims = data.draw(st.permutations(range(len(s.shape))))
     shape = data.draw(strategies.shapes_like(s.shape, 0))
     layout, blocksize, dense_dim = data.draw(formats_for(shape))
-    result = tse.reshape(tse.permute(s, dims), shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
+    result = tse.reshape(
+        tse.permute(s, dims), shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim
+    )
     weights = random_values(shape, case.dtype, exact=True)
     (grad,) = torch.autograd.grad(tse.to_dense(result), leaf, weights)
     dense = dense_of(s.detach()).requires_grad_()
@@ -44,7 +50,9 @@ def test_structure_gradients_follow_the_stored_pattern(device, case, data):
 
 
 @given(cases(DOUBLES), st.data())
-def test_a_gradient_of_any_layout_reaches_a_strided_source_but_not_through_padding(device, case, data):
+def test_a_gradient_of_any_layout_reaches_a_strided_source_but_not_through_padding(
+    device, case, data
+):
     x = dense_of(case.build()).requires_grad_()
     s = convert_like(x, case.but(ragged=False))
     layout, blocksize, dense_dim = data.draw(formats_for(x.shape, [COO, case.layout]))
@@ -62,11 +70,17 @@ SMALL = [*every_kind((2, 4, 4)), Case(COO, (2, 4), (4,)), Case(BSR, (2, 4), (4,)
 class TestGradcheck:
     def test_reshape_and_permute(self, device, case, dtype):
         values, build = triplets_of(case.but(dtype=dtype))
-        check_both_orders(lambda v: tse.to_dense(tse.transpose(tse.reshape(build(v), (4, 2, 4)), 0, 2)) ** 2, values)
+        check_both_orders(
+            lambda v: tse.to_dense(tse.transpose(tse.reshape(build(v), (4, 2, 4)), 0, 2)) ** 2,
+            values,
+        )
 
     def test_conversion(self, device, case, dtype):
         mask = stored_in(case.build())
-        check_both_orders(lambda x: tse.to_dense(convert_like(x * mask, case)) ** 2, random_values(case.shape, dtype))
+        check_both_orders(
+            lambda x: tse.to_dense(convert_like(x * mask, case)) ** 2,
+            random_values(case.shape, dtype),
+        )
 
     def test_matmul(self, device, case, dtype):
         values, build = triplets_of(case.but(dtype=dtype))
@@ -79,7 +93,9 @@ class TestGradcheck:
         mask = case.but(dtype=torch.bool).build()
         scale = 0.5 + 2j if dtype.is_complex else 0.5
         x, y = random_values((2, 1, 4, 3), dtype), random_values((2, 3, 4), dtype)
-        check_both_orders(lambda x, y: tse.to_dense(tse.masked_matmul(x, y, mask, scale=scale, fill=2)), x, y)
+        check_both_orders(
+            lambda x, y: tse.to_dense(tse.masked_matmul(x, y, mask, scale=scale, fill=2)), x, y
+        )
 
 
 @pytest.mark.parametrize("case", SMALL, ids=name_of)
@@ -125,7 +141,9 @@ def test_second_derivatives_through_a_leaf(device, case):
     oracle.assert_same(gradient_as_dense(s, second), 6 * dense_of(s.detach()))
 
 
-@pytest.mark.parametrize("case", [case for case in FLAT_AND_BATCHED if not case.ragged], ids=name_of)
+@pytest.mark.parametrize(
+    "case", [case for case in FLAT_AND_BATCHED if not case.ragged], ids=name_of
+)
 @pytest.mark.parametrize("observer", ["none", "retain_grad", "hook", "grad"])
 def test_an_intermediate_used_twice(device, case, observer):
     x = dense_of(case.build(exact=False)).requires_grad_()

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import torch_sparse_ext as tse
@@ -38,7 +39,9 @@ def test_a_matrix_is_a_drop_in_for_linear(device, layout, leading, has_bias):
     linear = torch.nn.Linear(6, 8, has_bias)
     linear.weight.data = pruned((8, 6))
     blocksize = 2 if layout in (BSR, torch.sparse_bsc) else None
-    layer = tse.nn.SparseLinear.from_dense(linear.weight, linear.bias, layout=layout, blocksize=blocksize)
+    layer = tse.nn.SparseLinear.from_dense(
+        linear.weight, linear.bias, layout=layout, blocksize=blocksize
+    )
     x = torch.randn(*leading, 6, requires_grad=True)
     actual, expected = layer(x), linear(x)
     assert_close(actual, expected)
@@ -74,7 +77,9 @@ def test_to_dtype_and_inference_mode(device, dtype):
     x = torch.randn(3, 5, 6, dtype=dtype)
     with torch.inference_mode():
         actual = layer(x)
-    assert_close(actual, DenseTwin(layer)(x), **({"atol": 0.05, "rtol": 0.02} if dtype.itemsize == 2 else {}))
+    assert_close(
+        actual, DenseTwin(layer)(x), **({"atol": 0.05, "rtol": 0.02} if dtype.itemsize == 2 else {})
+    )
     layer(x).sum().backward()  # Nothing from inference mode was kept.
     assert layer.weight.values.grad.dtype == dtype
 
@@ -103,15 +108,25 @@ def test_autocast(device, case):
     s = case.build()
     x = torch.randint(-2, 3, (2, 4, 4)).float().requires_grad_()
     with torch.autocast(x.device.type, torch.bfloat16):
-        outputs = tse.matmul(s, x), tse.matmul(x.bfloat16(), s), tse.to_dense(tse.masked_matmul(x, x, s))
+        outputs = (
+            tse.matmul(s, x),
+            tse.matmul(x.bfloat16(), s),
+            tse.to_dense(tse.masked_matmul(x, x, s)),
+        )
         dense = dense_of(s).float()
-        expected = dense @ x, x @ dense, (x @ x) * tse.to_dense(tse.masked_matmul(x * 0 + 1, x * 0 + 1, s)).sign()
+        expected = (
+            dense @ x,
+            x @ dense,
+            (x @ x) * tse.to_dense(tse.masked_matmul(x * 0 + 1, x * 0 + 1, s)).sign(),
+        )
         assert tse.matmul(s.to(torch.float64), x.double()).dtype == torch.float64
     assert_close(outputs, expected, rtol=0, atol=0)
     assert_close(*(torch.autograd.grad(sum(each).sum(), x) for each in (outputs, expected)))
 
 
-@pytest.mark.parametrize("case", [*every_kind((2, 4, 4)), *every_kind((4, 4)), Case(torch.sparse_coo, (4,))], ids=name_of)
+@pytest.mark.parametrize(
+    "case", [*every_kind((2, 4, 4)), *every_kind((4, 4)), Case(torch.sparse_coo, (4,))], ids=name_of
+)
 @pytest.mark.parametrize("shape", [(3, 4), (3, 4, 4), (3, 2, 4, 4), (3, 5, 1, 4, 4)])
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.filterwarnings("error:There is a performance drop")
@@ -128,6 +143,6 @@ def test_vmap_over_the_strided_operand(device, case, shape, dim):
 def test_vmap_over_a_layer_and_not_over_its_values(device):
     layer, x = sparse_layer(), torch.randn(4, 3, 5, 6)
     assert_close(torch.vmap(layer)(x), layer(x))
-    r = layer.weight()
+    weights = pytree.tree_map(lambda array: array.expand(4, *array.shape), layer.weight().mT)
     with pytest.raises(RuntimeError, match="only over the strided operand"):
-        torch.vmap(lambda values: x @ r.with_values(values).mT)(torch.stack([r.values] * 2))
+        torch.vmap(lambda weight: x @ weight)(weights)

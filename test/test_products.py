@@ -47,12 +47,25 @@ def check_masked_matmul(x, y, mask, scale=1, fill=0):
     assert_product(actual, exact, abs(scale) * (x.abs() @ y.abs()) * keep, x.shape[-1])
 
 
+@pytest.mark.parametrize("sparse_is_left", [True, False])
+@pytest.mark.parametrize("other_rank", [1, 2, 3, 4])
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+def test_every_pair_of_ranks(device, rank, other_rank, sparse_is_left):
+    for sparse_dim in range(rank + 1):
+        s = Case(COO, (3,) * sparse_dim, (3,) * (rank - sparse_dim), density=0.8).build()
+        check_matmul(s, random_values((3,) * other_rank, s.dtype), sparse_is_left)
+
+
 @given(cases(NUMBERS, min_dims=1), st.booleans(), widths, stridings, st.data())
 def test_matmul(device, case, sparse_is_left, width, striding, data):
     s = case.build(exact=not case.coalesced)
     inner = s.shape[-1 if sparse_is_left or len(s.shape) == 1 else -2]
     matrix = (inner, width) if sparse_is_left else (width, inner)
-    shape = (inner,) if data.draw(st.integers(0, 5)) == 5 else (*data.draw(batches_for(s.shape[:-2])), *matrix)
+    shape = (
+        (inner,)
+        if data.draw(st.integers(0, 5)) == 5
+        else (*data.draw(batches_for(s.shape[:-2])), *matrix)
+    )
     check_matmul(s, restrided(random_values(shape, case.dtype), striding), sparse_is_left)
 
 
@@ -95,7 +108,9 @@ def test_every_tile(device, dtype, layout, blocksize, width, striding):
 
     check_matmul(s, operand(columns, width), True)
     check_matmul(s, operand(width, rows), False)
-    check_masked_matmul(operand(rows, width), operand(width, columns), case.but(dtype=torch.bool).build(), 2, 3)
+    check_masked_matmul(
+        operand(rows, width), operand(width, columns), case.but(dtype=torch.bool).build(), 2, 3
+    )
 
 
 def long_row(dtype):
@@ -116,7 +131,9 @@ def test_a_very_long_row(dtype, width):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("blocksize", [None, (16, 16), (3, 5)], ids=str)
 def test_the_same_bits_on_1_2_and_5_threads(dtype, blocksize):
-    case = Case(BSR if blocksize else CSR, (3, 480, 480), (), blocksize, True, dtype=dtype, density=0.2)
+    case = Case(
+        BSR if blocksize else CSR, (3, 480, 480), (), blocksize, True, dtype=dtype, density=0.2
+    )
     s, heavy = case.build(exact=False), long_row(dtype)
     x, y = (random_values((3, 480, 200), dtype).requires_grad_() for _ in range(2))
     vector = random_values((40_000,), dtype)
@@ -124,7 +141,11 @@ def test_the_same_bits_on_1_2_and_5_threads(dtype, blocksize):
     def results(count):
         with devices.threads(count):
             out = tse.softmax(tse.masked_matmul(x, y.mT, s, scale=0.1)) @ y + (x.mT @ s).mT
-            return [out, *torch.autograd.grad(out.square().sum(dtype=torch.float64), (x, y)), heavy @ vector]
+            return [
+                out,
+                *torch.autograd.grad(out.square().sum(dtype=torch.float64), (x, y)),
+                heavy @ vector,
+            ]
 
     expected = results(1)
     for count in (2, 5):
@@ -134,7 +155,9 @@ def test_the_same_bits_on_1_2_and_5_threads(dtype, blocksize):
     check_masked_matmul(x.detach(), y.detach().mT, s)
 
 
-@pytest.mark.parametrize("case", strategies.every_kind((32, 48), (16, 16), dtype=torch.half), ids=strategies.name_of)
+@pytest.mark.parametrize(
+    "case", strategies.every_kind((32, 48), (16, 16), dtype=torch.half), ids=strategies.name_of
+)
 def test_what_is_not_stored_never_meets_an_infinity(device, case):
     s = case.but(density=0.3).build()
     s = strategies.with_values(s, torch.ones_like(oracle.values_of(s)))

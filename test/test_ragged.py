@@ -33,7 +33,9 @@ def test_transposing_copies_nothing(device, case):
     r = case.build()
     row = len(case.sparse_shape) - 2
     oracle.assert_means(r.mT, dense_of(r).transpose(row, row + 1))
-    assert [a.data_ptr() for a in oracle.arrays_of(r.mT)] == [a.data_ptr() for a in oracle.arrays_of(r)]
+    assert [a.data_ptr() for a in oracle.arrays_of(r.mT)] == [
+        a.data_ptr() for a in oracle.arrays_of(r)
+    ]
 
 
 @given(ragged_cases.filter(lambda case: len(case.sparse_shape) > 2), st.data())
@@ -50,7 +52,7 @@ def test_indexing_the_batch(device, case, data):
 def test_bad_subscripts():
     r = Case(CSR, (2, 3, 3), ragged=True).build()
     for index in (2, -3, slice(None, None, 2), (0, 1), None):
-        with pytest.raises((IndexError, TypeError), match="sparse_ext::RaggedSparse"):
+        with pytest.raises(IndexError, match="sparse_ext::RaggedSparse"):
             r[index]
     with pytest.raises(IndexError, match="with a batch"):
         r[0][0]
@@ -65,7 +67,9 @@ def test_stack(device, case, data):
     ]
     r = tse.stack(parts)
     assert r.layout == (CSR if case.layout == COO else case.layout)
-    oracle.assert_means(r, *(torch.stack([of(part) for part in parts]) for of in (dense_of, stored_in)))
+    oracle.assert_means(
+        r, *(torch.stack([of(part) for part in parts]) for of in (dense_of, stored_in))
+    )
 
 
 @pytest.mark.parametrize("first", every_kind((4, 6)), ids=name_of)
@@ -80,7 +84,9 @@ def test_stack_takes_the_layout_of_the_first(device, first):
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_stack_collates_in_workers(context):
     matrices = [Case(CSC, (5, 4), ragged=True, seed=seed).build() for seed in range(6)]
-    loader = DataLoader(matrices, 3, collate_fn=tse.stack, num_workers=2, multiprocessing_context=context)
+    loader = DataLoader(
+        matrices, 3, collate_fn=tse.stack, num_workers=2, multiprocessing_context=context
+    )
     batches = [dense_of(batch) for batch in loader]
     oracle.assert_same(torch.cat(batches), torch.stack([dense_of(matrix) for matrix in matrices]))
 
@@ -92,7 +98,9 @@ def test_to_changes_the_dtype_of_the_values_alone(device):
         oracle.assert_means(moved, dense_of(r))
     assert all(array.is_meta for array in oracle.arrays_of(r.to("meta")))
     for copy in (r.clone(), r.to(copy=True)):
-        assert not {a.data_ptr() for a in oracle.arrays_of(copy)} & {a.data_ptr() for a in oracle.arrays_of(r)}
+        assert not {a.data_ptr() for a in oracle.arrays_of(copy)} & {
+            a.data_ptr() for a in oracle.arrays_of(r)
+        }
 
 
 def test_with_values_takes_another_dense_shape(device):
@@ -108,7 +116,7 @@ def test_with_values_takes_another_dense_shape(device):
     [
         ({"compressed_indices": [0, 1]}, "compressed_indices of shape [3]"),
         ({"compressed_indices": [0, 3, 2]}, "compressed_indices"),
-        ({"plain_indices": [0, 3]}, "got 3"),
+        ({"plain_indices": [0, 3]}, "index 3 is out of bounds for size 3"),
         ({"plain_indices": [0.0, 1.0]}, "int32 or int64"),
         ({"values": [1.0]}, "as many indices as values"),
         ({"shape": (6,)}, "at least 2 dimensions"),
@@ -117,8 +125,16 @@ def test_with_values_takes_another_dense_shape(device):
     ],
 )
 def test_the_constructor_checks_its_arguments(host_device, changes, detail):
-    good = {"compressed_indices": [0, 1, 2], "plain_indices": [0, 2], "values": [1.0, 2], "shape": (2, 3), "layout": CSR}
-    arguments = {k: torch.tensor(v) if isinstance(v, list) else v for k, v in (good | changes).items()}
+    good = {
+        "compressed_indices": [0, 1, 2],
+        "plain_indices": [0, 2],
+        "values": [1.0, 2],
+        "shape": (2, 3),
+        "layout": CSR,
+    }
+    arguments = {
+        k: torch.tensor(v) if isinstance(v, list) else v for k, v in (good | changes).items()
+    }
     with pytest.raises(RuntimeError, match=f"sparse_ext::RaggedSparse: .*{re.escape(detail)}"):
         tse.RaggedSparse(**arguments)
 

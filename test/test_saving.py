@@ -35,7 +35,9 @@ def test_a_ragged_batch_comes_back_whole(device, case):
 
 @pytest.mark.parametrize("layout", COMPRESSED, ids=str)
 def test_a_padded_batch_passes_torchs_safe_loader(layout):
-    r = Case(layout, (3, 4, 4), blocksize=(2, 2) if layout in oracle.BLOCKED else None, ragged=True).build()
+    r = Case(
+        layout, (3, 4, 4), blocksize=(2, 2) if layout in oracle.BLOCKED else None, ragged=True
+    ).build()
     oracle.assert_means(reloaded(r.to_padded()), dense_of(r))
 
 

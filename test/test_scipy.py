@@ -32,7 +32,7 @@ def test_there_and_back(case):
     assert m.dtype == torch.empty(0, dtype=case.dtype).numpy().dtype
     oracle.assert_means(tse.from_scipy(m), dense_of(s), stored_in(s))
     if m.nnz > 0:
-        assert_equal(s, m)
+        oracle.assert_same(torch.from_numpy(m.toarray()), dense_of(s))
 
 
 @pytest.mark.parametrize("container", ["array", "matrix"])
@@ -65,7 +65,11 @@ def test_unsorted_and_repeated_indices(name):
 
 @pytest.mark.parametrize("name", ["coo", *LAYOUTS])
 def test_arrays_that_torch_cannot_share(name):
-    for change in (lambda a: a.astype(">f8"), lambda a: a[::-1], lambda a: np.broadcast_to(a[:1], a.shape)):
+    for change in (
+        lambda a: a.astype(">f8"),
+        lambda a: a[::-1],
+        lambda a: np.broadcast_to(a[:1], a.shape),
+    ):
         m = example(name)
         m.data = change(m.data)
         s = tse.from_scipy(m)
@@ -74,7 +78,9 @@ def test_arrays_that_torch_cannot_share(name):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize(("array", "value"), [("indices", 9), ("indices", -1), ("indptr", 9), ("indptr", -1)])
+@pytest.mark.parametrize(
+    ("array", "value"), [("indices", 9), ("indices", -1), ("indptr", 9), ("indptr", -1)]
+)
 @pytest.mark.parametrize("place", [0, -1])
 def test_a_malformed_matrix(name, array, value, place):
     m = example(name)
@@ -83,7 +89,11 @@ def test_a_malformed_matrix(name, array, value, place):
         tse.from_scipy(m)
 
 
-@given(cases([torch.float64], strategies.KINDS[1:], most_dense=0).filter(lambda case: 0 not in case.shape))
+@given(
+    cases([torch.float64], strategies.KINDS[1:], most_dense=0).filter(
+        lambda case: 0 not in case.shape
+    )
+)
 def test_reshape_and_conversion_agree_with_scipy(case):
     s = case.build()
     shape = (s.shape[-1], s.shape.numel() // s.shape[-1])

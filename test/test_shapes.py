@@ -99,8 +99,12 @@ def test_index_arithmetic_is_exact(device, sizes, data):
     cells = sorted({0, last, *data.draw(st.lists(st.integers(0, last), max_size=5))})
     indices = torch.tensor([divmod(cell, columns) for cell in cells]).T
     s = torch.sparse_coo_tensor(indices, torch.ones(len(cells)), (rows, columns), is_coalesced=True)
-    assert tse.reshape(s, (columns, rows))._indices().T.tolist() == [list(divmod(c, rows)) for c in cells]
-    assert tse.transpose(s, 0, 1)._indices().T.tolist() == sorted([c % columns, c // columns] for c in cells)
+    assert tse.reshape(s, (columns, rows))._indices().T.tolist() == [
+        list(divmod(c, rows)) for c in cells
+    ]
+    assert tse.transpose(s, 0, 1)._indices().T.tolist() == sorted(
+        [c % columns, c // columns] for c in cells
+    )
 
 
 def test_int32_indices_widen_only_where_they_must(device):
@@ -116,7 +120,9 @@ def test_int32_indices_widen_only_where_they_must(device):
 def test_permute(device, case, data):
     s = case.build()
     rank = len(s.shape)
-    dims = [dim - rank * data.draw(st.booleans()) for dim in data.draw(st.permutations(range(rank)))]
+    dims = [
+        dim - rank * data.draw(st.booleans()) for dim in data.draw(st.permutations(range(rank)))
+    ]
     result = tse.permute(s, dims)
     assert_means(result, dense_of(s).permute(dims), stored_in(s).permute(dims))
     assert (type(result), result.layout) == (type(s), s.layout)

@@ -51,7 +51,9 @@ def test_the_exponential_over_its_whole_range(device, dtype):
     gaps = torch.linspace(math.log(info.tiny) + 0.5, 0, 4001, dtype=dtype)
     x = torch.stack([gaps, torch.zeros_like(gaps)], 1)
     r = tse.to_ragged(x, CSR, mask=torch.ones_like(x, dtype=torch.bool))
-    torch.testing.assert_close(dense_of(tse.softmax(r)), x.double().softmax(1), rtol=4 * info.eps, atol=0)
+    torch.testing.assert_close(
+        dense_of(tse.softmax(r)), x.double().softmax(1), rtol=4 * info.eps, atol=0
+    )
 
 
 @pytest.mark.parametrize("case", strategies.every_kind((6, 2), density=1.0), ids=strategies.name_of)

@@ -77,7 +77,9 @@ def test_coo_on_meta_tensors(index_dtype):
 
 
 @pytest.mark.parametrize("case", strategies.every_kind((2, 3), (1, 1)), ids=strategies.name_of)
-@pytest.mark.parametrize(("row", "column", "detail"), [(0, 3, "3 .* size 3"), (1, -1, "-1 .* size 3")])
+@pytest.mark.parametrize(
+    ("row", "column", "detail"), [(0, 3, "3 .* size 3"), (1, -1, "-1 .* size 3")]
+)
 def test_a_bad_index_gives_itself_and_the_bound(host_device, case, row, column, detail):
     indices = torch.tensor([[row], [column]])
     message = f"from_triplets: .*index {detail}" if host_device == "cpu" else "device-side assert"

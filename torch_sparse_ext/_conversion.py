@@ -118,7 +118,9 @@ def from_triplets(
     `indices` is an (ndim, n) tensor, or a vector for each dimension. A COO result is uncoalesced,
     and a compressed batch is padded.
     """
-    overload = ops.from_triplets.default if isinstance(indices, Tensor) else ops.from_triplets.sequence
+    overload = (
+        ops.from_triplets.default if isinstance(indices, Tensor) else ops.from_triplets.sequence
+    )
     return overload(values, indices, size, layout=layout, blocksize=blocksize)
 
 
@@ -129,21 +131,20 @@ def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
     """
     parts: list[RaggedSparse] = []
     for matrix in matrices:
-        if not isinstance(matrix, Sparse) or matrix.layout == torch.strided:
+        if not isinstance(matrix, (Tensor, RaggedSparse)) or matrix.layout == torch.strided:
             found = "a strided tensor" if isinstance(matrix, Tensor) else type(matrix).__name__
             raise TypeError(f"sparse_ext::stack: expected sparse matrices, got {found}")
         if not parts:
             layout = matrix.layout if matrix.layout in TRANSPOSED else torch.sparse_csr
-            shape, blocksize = matrix.shape, None
-        else:
-            blocksize = parts[0].blocksize
+            shape = matrix.shape
         if matrix.shape != shape:
             raise RuntimeError(
                 "sparse_ext::stack: expected matrices of one shape, "
                 f"got {list(shape)} and {list(matrix.shape)}"
             )
-        is_ready = isinstance(matrix, RaggedSparse) and matrix.layout == layout
-        parts.append(matrix if is_ready else to_ragged(matrix, layout, blocksize))  # type: ignore[arg-type]
+        if not (isinstance(matrix, RaggedSparse) and matrix.layout == layout):
+            matrix = to_ragged(matrix, layout, parts[0].blocksize if parts else None)
+        parts.append(matrix)
     if not parts:
         raise RuntimeError("sparse_ext::stack: expected at least one matrix, got none")
     arrays = ops._ragged_stack(

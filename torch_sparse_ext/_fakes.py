@@ -99,7 +99,9 @@ def _rearrange(
 
 
 @_fake
-def _merge_values(values: Tensor, source: Tensor | None, target: Tensor | None, size: Size) -> Tensor:
+def _merge_values(
+    values: Tensor, source: Tensor | None, target: Tensor | None, size: Size
+) -> Tensor:
     return values.new_empty((size, *values.shape[1:]))
 
 

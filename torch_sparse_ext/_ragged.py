@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from . import _stored
+from . import _matmul_operator, _stored
 from ._formats import BLOCKED, LAYOUTS, TRANSPOSED, Blocksize, Format
 from ._library import ops
 
 Arrays = Sequence[Tensor]  # compressed_indices, plain_indices, values
+
+
+def _bad_subscript(expected: str, found: object) -> IndexError:
+    return IndexError(f"sparse_ext::RaggedSparse[]: expected {expected}, got {found}")
 
 
 class RaggedSparse:
@@ -85,7 +89,9 @@ class RaggedSparse:
         return RaggedSparse._of(arrays, self.shape, self.layout)
 
     def _format(self) -> Format:
-        return Format(self.layout, True, self.blocksize or (1, 1), self.dense_dim, tuple(self.shape))
+        return Format(
+            self.layout, True, self.blocksize or (1, 1), self.dense_dim, tuple(self.shape)
+        )
 
     @property
     def blocksize(self) -> tuple[int, int] | None:
@@ -164,7 +170,7 @@ class RaggedSparse:
     def with_values(self, values: Tensor) -> "RaggedSparse":
         """The same pattern with other values, of any dtype and dense shape."""
         leading = 3 if self.layout in BLOCKED else 1
-        if values.shape[:leading] != self.values.shape[:leading]:
+        if shape_of("with_values", "values", values)[:leading] != self.values.shape[:leading]:
             raise RuntimeError(
                 "sparse_ext::with_values: expected values whose shape starts with "
                 f"{list(self.values.shape[:leading])}, got {list(values.shape)}"
@@ -227,9 +233,10 @@ class RaggedSparse:
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Serves `dense @ ragged` and `torch.matmul`, which is how torch.compile sees them."""
-        if function not in (torch.matmul, Tensor.matmul, Tensor.__matmul__) or kwargs:
+        operands = _matmul_operator.operands(function, args)
+        if operands is None or kwargs:
             return NotImplemented
-        a, b = args
+        a, b = operands
         return a._multiply(b, True) if isinstance(a, RaggedSparse) else b._multiply(a, False)
 
     def __len__(self) -> int:
@@ -239,22 +246,26 @@ class RaggedSparse:
         """Part of the first batch dimension. It shares the values, and on a GPU the host waits."""
         format = self._format()
         if not format.batch_shape:
-            raise IndexError(f"expected a RaggedSparse with a batch, got shape {list(self.shape)}")
+            raise _bad_subscript("a tensor with a batch", f"shape {list(self.shape)}")
         size = self.shape[0]
         if isinstance(index, slice):
             start, stop, step = index.indices(size)
             if step != 1:
-                raise IndexError(f"expected a slice with step 1, got {step}")
+                raise _bad_subscript("a slice with step 1", step)
             stop = max(start, stop)
             shape = (stop - start, *self.shape[1:])
         else:
+            if not hasattr(index, "__index__"):
+                raise _bad_subscript("an int or a slice", type(index).__name__)
             start = operator.index(index)
             if not -size <= start < size:
-                raise IndexError(f"index {start} is out of bounds for a batch of {size}")
+                raise _bad_subscript(f"an index in the range [{-size}, {size - 1}]", start)
             start %= size
             stop, shape = start + 1, tuple(self.shape[1:])
         lines = math.prod(format.batch_shape[1:]) * format.lines
-        first, last = ops._read_offsets(self.compressed_indices, start * lines, stop * lines).tolist()
+        first, last = ops._read_offsets(
+            self.compressed_indices, start * lines, stop * lines
+        ).tolist()
         torch._check(first >= 0)
         torch._check(first <= last)
         torch._check(last <= self.values.shape[0])
@@ -292,6 +303,14 @@ class RaggedSparse:
 
 
 Sparse = Tensor | RaggedSparse
+
+
+def shape_of(name: str, argument: str, tensor: Sparse) -> torch.Size:
+    if not isinstance(tensor, (Tensor, RaggedSparse)):
+        raise TypeError(
+            f"sparse_ext::{name}: expected {argument} to be a tensor, got {type(tensor).__name__}"
+        )
+    return tensor.shape
 
 
 def _context(ragged: RaggedSparse) -> list[int]:

@@ -57,7 +57,9 @@ def from_scipy(m: Any) -> Tensor:
     try:
         ragged = RaggedSparse(compressed, plain, values, m.shape, layout)
     except RuntimeError:  # SciPy's own flags for the order can be out of date.
-        ragged = RaggedSparse(*_sorted(compressed, plain, values, m)._arguments()[:3], m.shape, layout)
+        ragged = RaggedSparse(
+            *_sorted(compressed, plain, values, m)._arguments()[:3], m.shape, layout
+        )
     return torch.sparse_compressed_tensor(
         *ragged._arguments()[:4], layout=layout, check_invariants=False
     )

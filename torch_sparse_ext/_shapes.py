@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._formats import Blocksize
 from ._library import ops
-from ._ragged import RaggedSparse, Sparse
+from ._ragged import RaggedSparse, Sparse, shape_of
 
 S = TypeVar("S", Tensor, RaggedSparse)
 
@@ -51,14 +51,14 @@ def _wrapped(name: str, dim: int, rank: int) -> int:
 
 def transpose(input: S, dim0: int, dim1: int) -> S:
     """Like `torch.transpose`, but the layout is kept. `RaggedSparse.mT` flips it, for free."""
-    rank = len(input.shape)
+    rank = len(shape_of("transpose", "input", input))
     dim0, dim1 = _wrapped("transpose", dim0, rank), _wrapped("transpose", dim1, rank)
     return permute(input, [{dim0: dim1, dim1: dim0}.get(dim, dim) for dim in range(rank)])
 
 
 def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
     """Like `torch.flatten`."""
-    shape = input.shape
+    shape = shape_of("flatten", "input", input)
     start, end = (_wrapped("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
     if start > end:
         raise RuntimeError(
@@ -69,9 +69,11 @@ def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
 
 def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
     """Like `torch.unflatten`."""
-    shape = input.shape
+    shape = shape_of("unflatten", "input", input)
+    if not shape:
+        raise IndexError("sparse_ext::unflatten: expected at least one dimension, got a scalar")
     dim = _wrapped("unflatten", dim, len(shape))
-    size = math.prod(shape[dim : dim + 1])
+    size = shape[dim]
     parts = list(sizes)
     if parts.count(-1) == 1 and math.prod(parts) != 0:
         parts[parts.index(-1)] = size // -math.prod(parts)
@@ -84,7 +86,7 @@ def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
 
 def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
     """Like `torch.squeeze`."""
-    rank = len(input.shape)
+    rank = len(shape_of("squeeze", "input", input))
     listed = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
     dims = [_wrapped("squeeze", each, rank) for each in listed]
     if len(set(dims)) != len(dims):
@@ -94,5 +96,5 @@ def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
 
 def unsqueeze(input: S, dim: int) -> S:
     """Like `torch.unsqueeze`."""
-    dim = _wrapped("unsqueeze", dim, len(input.shape) + 1)
+    dim = _wrapped("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
     return reshape(input, (*input.shape[:dim], 1, *input.shape[dim:]))

@@ -24,7 +24,7 @@ def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[i
     fields = stored.get("format")
     if isinstance(fields, Tensor) and not fields.is_meta:
         fields = fields.tolist()
-    if not isinstance(fields, list) or len(fields) < 2 or any(type(f) is not int for f in fields):
+    if not isinstance(fields, list) or len(fields) < 2 or not all(map(_is_int64, fields)):
         raise _damaged(f"expected 'format' to be [version, layout, *shape], got {fields!r}")
     version, layout, *shape = fields
     if version > VERSION:
@@ -39,6 +39,10 @@ def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[i
             raise _damaged(f"expected {key!r} to be a tensor, got {type(stored.get(key)).__name__}")
     compressed, plain, values = (stored[key] for key in ARRAYS)
     return compressed, plain, values, shape, LAYOUTS[layout]
+
+
+def _is_int64(field: object) -> bool:
+    return type(field) is int and abs(field) < 2**63
 
 
 def _damaged(reason: str) -> RuntimeError:

@@ -23,7 +23,9 @@ def _replace_data(parameter: nn.Parameter, like: Tensor) -> None:
     dtype = parameter.dtype
     parameter.grad = None
     # Autograd remembers a leaf's shape for as long as an old graph lives, unless its dtype changes.
-    parameter.data = parameter.new_empty(0, dtype=torch.half if dtype != torch.half else torch.float)
+    parameter.data = parameter.new_empty(
+        0, dtype=torch.half if dtype != torch.half else torch.float
+    )
     parameter.data = parameter.new_empty(like.shape, dtype=dtype)
 
 
@@ -46,7 +48,9 @@ class SparseWeight(nn.Module):
         self.values = _parameter(r.values)
         self.register_buffer("compressed_indices", r.compressed_indices.clone())
         self.register_buffer("plain_indices", r.plain_indices.clone())
-        self.register_buffer("format", torch.tensor(_stored.header(r.shape, r.layout), device=r.device))
+        self.register_buffer(
+            "format", torch.tensor(_stored.header(r.shape, r.layout), device=r.device)
+        )
 
     def forward(self) -> RaggedSparse:
         arrays = self.compressed_indices, self.plain_indices, self.values
@@ -57,7 +61,9 @@ class SparseWeight(nn.Module):
 
     def _checked(self, state_dict: dict[str, Any], prefix: str) -> RaggedSparse | None:
         """What `state_dict` holds for this module, if anything. Raises if it cannot be loaded."""
-        stored = {key: state_dict[prefix + key] for key in _stored.KEYS if prefix + key in state_dict}
+        stored = {
+            key: state_dict[prefix + key] for key in _stored.KEYS if prefix + key in state_dict
+        }
         if not stored:
             return None
         try:
@@ -132,7 +138,9 @@ class SparseLinear(nn.Module):
         expected = self.weight.shape[:-1]
         if not isinstance(bias, Tensor) or bias.shape != expected:
             found = list(bias.shape) if isinstance(bias, Tensor) else type(bias).__name__
-            raise RuntimeError(f"SparseLinear: expected a bias of shape {list(expected)}, got {found}")
+            raise RuntimeError(
+                f"SparseLinear: expected a bias of shape {list(expected)}, got {found}"
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # Everything is checked before anything is loaded.

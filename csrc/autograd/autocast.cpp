@@ -15,15 +15,19 @@ struct Autocast {
     return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), operand, kDevice);
   }
 
-  static c10::DispatchKey key() { return at::autocast::get_autocast_dispatch_key_from_device_type(kDevice); }
+  static c10::DispatchKey key() {
+    return at::autocast::get_autocast_dispatch_key_from_device_type(kDevice);
+  }
 
-  static Tensor spmm(const Tensor& values, at::TensorList indices, at::IntArrayRef format, const Tensor& dense, bool column_major_out) {
+  static Tensor spmm(const Tensor& values, at::TensorList indices, at::IntArrayRef format,
+                     const Tensor& dense, bool column_major_out) {
     const c10::impl::ExcludeDispatchKeyGuard guard(key());
     return call::spmm(lowered(values), indices, format, lowered(dense), column_major_out);
   }
 
-  static Tensor sddmm(const Tensor& x, const Tensor& y, at::TensorList indices, at::IntArrayRef format,
-                      const ops::OptionalTensor& keep, const at::Scalar& scale, const at::Scalar& fill) {
+  static Tensor sddmm(const Tensor& x, const Tensor& y, at::TensorList indices,
+                      at::IntArrayRef format, const ops::OptionalTensor& keep,
+                      const at::Scalar& scale, const at::Scalar& fill) {
     const c10::impl::ExcludeDispatchKeyGuard guard(key());
     return call::sddmm(lowered(x), lowered(y), indices, format, keep, scale, fill);
   }

@@ -8,7 +8,8 @@ namespace sparse_ext {
 namespace {
 
 // conj(A)^T @ dense
-Tensor adjoint_product(const Tensor& values, const Saved& saved, const Tensor& dense, bool column_major_out) {
+Tensor adjoint_product(const Tensor& values, const Saved& saved, const Tensor& dense,
+                       bool column_major_out) {
   const Format format = saved.format();
   return call::spmm(format.is_blocked() ? values.mH() : values.conj(), saved.indices(),
                     format.transposed().encode(), dense, column_major_out);
@@ -16,7 +17,8 @@ Tensor adjoint_product(const Tensor& values, const Saved& saved, const Tensor& d
 
 // Gradients take the memory order of their operand, so that a view's backward copies nothing.
 bool is_column_major(const Tensor& matrices) {
-  return TORCH_GUARD_OR_FALSE(matrices.sym_stride(1).sym_eq(1)) && TORCH_GUARD_OR_FALSE(matrices.sym_stride(2).sym_gt(1));
+  return TORCH_GUARD_OR_FALSE(matrices.sym_stride(1).sym_eq(1)) &&
+         TORCH_GUARD_OR_FALSE(matrices.sym_stride(2).sym_gt(1));
 }
 
 // (repeats * matrices, rows, n) to (matrices, rows, repeats * n): a product then sums the repeats.
@@ -31,7 +33,8 @@ Tensor with_repeats_as_columns(const Tensor& batch, int64_t matrices) {
 }
 
 struct Spmm : Function<Spmm> {
-  static Tensor compute(const Tensor& values, const Tensor& dense, const PatternArgument& pattern, bool column_major_out) {
+  static Tensor compute(const Tensor& values, const Tensor& dense, const PatternArgument& pattern,
+                        bool column_major_out) {
     const Below below;
     return call::spmm(values, pattern.indices, pattern.format, dense, column_major_out);
   }
@@ -49,8 +52,9 @@ struct Spmm : Function<Spmm> {
     variable_list out(4);
     if (ctx->needs_input_grad(0)) {
       const int64_t matrices = saved.format().matrices();
-      out[0] = call::sddmm(with_repeats_as_columns(grads[0], matrices), with_repeats_as_columns(saved[1], matrices).mH(),
-                           saved.indices(), saved.code, std::nullopt, 1, 0);
+      out[0] = call::sddmm(with_repeats_as_columns(grads[0], matrices),
+                           with_repeats_as_columns(saved[1], matrices).mH(), saved.indices(),
+                           saved.code, std::nullopt, 1, 0);
     }
     if (ctx->needs_input_grad(1)) {
       out[1] = adjoint_product(saved[0], saved, grads[0], ctx->saved_data["column_major"].toBool());
@@ -84,10 +88,13 @@ struct Sddmm : Function<Sddmm> {
     const Tensor grad = saved[2].defined() ? kept(grads[0], saved[2]) : grads[0];
     const at::Scalar scale = ctx->saved_data["scale"].toScalar();
     // The strided results are usually much smaller than the values, so they take the scale.
-    const auto scaled = [&](const Tensor& product) { return scale.equal(1) ? product : product * scale; };
+    const auto scaled = [&](const Tensor& product) {
+      return scale.equal(1) ? product : product * scale;
+    };
     variable_list out(3);
     if (ctx->needs_input_grad(0)) {
-      out[0] = scaled(call::spmm(grad, saved.indices(), saved.code, saved[1].mH(), is_column_major(saved[0])));
+      out[0] = scaled(
+          call::spmm(grad, saved.indices(), saved.code, saved[1].mH(), is_column_major(saved[0])));
     }
     if (ctx->needs_input_grad(1)) {
       out[1] = scaled(adjoint_product(grad, saved, saved[0], is_column_major(saved[1].mT())).mH());
@@ -120,7 +127,8 @@ struct RowSoftmaxBackward : Function<RowSoftmaxBackward> {
     return call::row_softmax_backward(grad, output, compressed);
   }
 
-  static Tensor forward(AutogradContext* ctx, const Tensor& grad, const Tensor& output, const Tensor& compressed) {
+  static Tensor forward(AutogradContext* ctx, const Tensor& grad, const Tensor& output,
+                        const Tensor& compressed) {
     save(ctx, {grad, output, compressed});
     return compute(grad, output, compressed);
   }
@@ -132,7 +140,8 @@ struct RowSoftmaxBackward : Function<RowSoftmaxBackward> {
     const Tensor& output = saved[1];
     const auto weighted_sum = [&](const Tensor& t) { return call::row_sum(t * output, saved[2]); };
     return {call::row_softmax_backward(outer, output, saved[2]),
-            outer * (grad - weighted_sum(grad)) - grad * weighted_sum(outer), {}};
+            outer * (grad - weighted_sum(grad)) - grad * weighted_sum(outer),
+            {}};
   }
 };
 
@@ -152,13 +161,16 @@ struct RowSum : Function<RowSum> {
   }
 };
 
-Tensor spmm(const Tensor& values, at::TensorList indices, IntArrayRef format, const Tensor& dense, bool column_major_out) {
-  return apply_if<Spmm>(is_tracked(values) || is_tracked(dense), values, dense, PatternArgument{indices, format}, column_major_out);
+Tensor spmm(const Tensor& values, at::TensorList indices, IntArrayRef format, const Tensor& dense,
+            bool column_major_out) {
+  return apply_if<Spmm>(is_tracked(values) || is_tracked(dense), values, dense,
+                        PatternArgument{indices, format}, column_major_out);
 }
 
 Tensor sddmm(const Tensor& x, const Tensor& y, at::TensorList indices, IntArrayRef format,
              const ops::OptionalTensor& keep, const at::Scalar& scale, const at::Scalar& fill) {
-  return apply_if<Sddmm>(is_tracked(x) || is_tracked(y), x, y, Sddmm::Options{{indices, format}, keep, scale, fill});
+  return apply_if<Sddmm>(is_tracked(x) || is_tracked(y), x, y,
+                         Sddmm::Options{{indices, format}, keep, scale, fill});
 }
 
 template <class F>
@@ -167,7 +179,8 @@ Tensor over_rows(const Tensor& values, const Tensor& compressed) {
 }
 
 Tensor row_softmax_backward(const Tensor& grad, const Tensor& output, const Tensor& compressed) {
-  return apply_if<RowSoftmaxBackward>(is_tracked(grad) || is_tracked(output), grad, output, compressed);
+  return apply_if<RowSoftmaxBackward>(is_tracked(grad) || is_tracked(output), grad, output,
+                                      compressed);
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ struct Compress : Function<Compress> {
 
   static variable_list compute(const Tensor& dense, const Options& o) {
     const Below below;
-    auto [values, compressed, plain, is_stored] = call::compress(dense, o.format, o.padded, o.nse, o.index_dtype);
+    auto [values, compressed, plain, is_stored] =
+        call::compress(dense, o.format, o.padded, o.nse, o.index_dtype);
     return {values, compressed, plain, is_stored};
   }
 
@@ -45,7 +46,8 @@ struct ScatterDense : Function<ScatterDense> {
     return call::scatter_dense(values, pattern.indices, pattern.format);
   }
 
-  static Tensor forward(AutogradContext* ctx, const Tensor& values, const PatternArgument& pattern) {
+  static Tensor forward(AutogradContext* ctx, const Tensor& values,
+                        const PatternArgument& pattern) {
     save(ctx, {}, pattern);
     return compute(values, pattern);
   }
@@ -78,8 +80,9 @@ struct GatherDense : Function<GatherDense> {
       return {call::scatter_dense(grads[0], saved.indices(), saved.code), {}};
     }
     format.coalesced = true;
-    const auto merged = call::rearrange(grads[0], saved.indices(), saved.code, format.encode(), {},
-                                        format.entry_size(), /*merge=*/true, /*with_maps=*/false, at::kLong);
+    const auto merged =
+        call::rearrange(grads[0], saved.indices(), saved.code, format.encode(), {},
+                        format.entry_size(), /*merge=*/true, /*with_maps=*/false, at::kLong);
     return {call::scatter_dense(std::get<0>(merged), {std::get<2>(merged)}, format.encode()), {}};
   }
 };
@@ -97,8 +100,9 @@ struct Rearrange : Function<Rearrange> {
 
   static variable_list compute(const Tensor& values, const Options& o) {
     const Below below;
-    auto [moved, compressed, plain, source, target, largest] = call::rearrange(
-        values, o.pattern.indices, o.pattern.format, o.new_format, o.dims, o.unit, o.merge, o.with_maps, o.index_dtype);
+    auto [moved, compressed, plain, source, target, largest] =
+        call::rearrange(values, o.pattern.indices, o.pattern.format, o.new_format, o.dims, o.unit,
+                        o.merge, o.with_maps, o.index_dtype);
     return {moved, compressed, plain, source, target, largest};
   }
 
@@ -124,7 +128,8 @@ struct Rearrange : Function<Rearrange> {
     const Saved saved(ctx);
     const int64_t unit = ctx->saved_data["unit"].toInt();
     const Tensor units = as_rows(grads[0], grads[0].sym_numel() / unit, {unit});
-    const Tensor spread = call::spread_values(units, saved[0], saved.optional(1), saved[0].sym_size(0));
+    const Tensor spread =
+        call::spread_values(units, saved[0], saved.optional(1), saved[0].sym_size(0));
     return {as_rows(spread, ctx->saved_data["nse"].toSymInt(), saved.format().entry_shape()), {}};
   }
 };
@@ -139,7 +144,8 @@ template <bool kMerges>
 struct MoveValues : Function<MoveValues<kMerges>> {
   static Tensor compute(const Tensor& values, const Maps& maps) {
     const Below below;
-    return (kMerges ? call::merge_values : call::spread_values)(values, maps.source, maps.target, maps.size);
+    return (kMerges ? call::merge_values : call::spread_values)(values, maps.source, maps.target,
+                                                                maps.size);
   }
 
   static Tensor forward(AutogradContext* ctx, const Tensor& values, const Maps& maps) {
@@ -152,17 +158,22 @@ struct MoveValues : Function<MoveValues<kMerges>> {
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const Saved saved(ctx);
     const auto adjoint = kMerges ? call::spread_values : call::merge_values;
-    return {adjoint(grads[0], saved.optional(0), saved.optional(1), ctx->saved_data["size"].toSymInt()), {}};
+    return {
+        adjoint(grads[0], saved.optional(0), saved.optional(1), ctx->saved_data["size"].toSymInt()),
+        {}};
   }
 
-  static Tensor run(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size) {
+  static Tensor run(const Tensor& values, const OptionalTensor& source,
+                    const OptionalTensor& target, c10::SymInt size) {
     return apply_if<MoveValues>(is_tracked(values), values, Maps{source, target, std::move(size)});
   }
 };
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef format, bool padded,
-                                                    std::optional<int64_t> nse, at::ScalarType index_dtype) {
-  const auto out = apply_if<Compress>(is_tracked(dense), dense, Compress::Options{format, padded, nse, index_dtype});
+std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef format,
+                                                    bool padded, std::optional<int64_t> nse,
+                                                    at::ScalarType index_dtype) {
+  const auto out = apply_if<Compress>(is_tracked(dense), dense,
+                                      Compress::Options{format, padded, nse, index_dtype});
   return {out[0], out[1], out[2], out[3]};
 }
 
@@ -189,7 +200,8 @@ TORCH_LIBRARY_IMPL(sparse_ext, Autograd, m) {
   m.impl("_rearrange", rearrange);
   m.impl("_merge_values", MoveValues<true>::run);
   m.impl("_spread_values", MoveValues<false>::run);
-  for (const char* on_indices_alone : {"_check_pattern", "_reindex", "_pad", "_stack_offsets", "_split_offsets", "_read_offsets"}) {
+  for (const char* on_indices_alone : {"_check_pattern", "_reindex", "_pad", "_stack_offsets",
+                                       "_split_offsets", "_read_offsets"}) {
     m.impl(on_indices_alone, torch::CppFunction::makeFallthrough());
   }
 }

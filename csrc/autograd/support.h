@@ -17,7 +17,8 @@ using Below = at::AutoDispatchBelowADInplaceOrView;
 
 // Forward-mode tangents count, so that Function::apply refuses them instead of dropping them.
 inline bool is_tracked(const Tensor& tensor) {
-  return (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(/*level=*/0).defined();
+  return (tensor.requires_grad() && at::GradMode::is_enabled()) ||
+         tensor._fw_grad(/*level=*/0).defined();
 }
 
 // Calls F::compute below autograd if no input is tracked: a graph node costs a few microseconds.
@@ -56,7 +57,9 @@ class Saved {
   std::optional<Tensor> optional(size_t i) const {
     return tensors_[i].defined() ? std::optional(tensors_[i]) : std::nullopt;
   }
-  at::TensorList indices() const { return at::TensorList(tensors_).slice(tensors_.size() - index_count_); }
+  at::TensorList indices() const {
+    return at::TensorList(tensors_).slice(tensors_.size() - index_count_);
+  }
   Format format() const { return Format::decode(code); }
 
   DimVector code;

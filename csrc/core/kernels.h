@@ -79,7 +79,8 @@ struct ShortcutKernels {
   // A stable sort in place of keys in [0, bound). `order` gets each key's former place.
   void (*sort)(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound);
   // The same, but values of 1, 2 or 4 bytes travel with their keys, which saves fetching them.
-  void (*sort_values)(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes, int64_t count, int64_t bound);
+  void (*sort_values)(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
+                      int64_t count, int64_t bound);
   void (*transpose)(Stream, const TransposeTask&);
   void (*count_blocks)(Stream, const BlockingTask&, int64_t* counts);
   void (*fill_blocks)(Stream, const BlockingTask&);

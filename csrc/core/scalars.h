@@ -12,9 +12,23 @@ namespace sparse_ext {
 
 // Integers go by size alone: wrapping arithmetic has the same bits with and without a sign.
 enum class Element {
-  Float, Double, Half, BFloat16, ComplexFloat, ComplexDouble, Int8, Int16, Int32, Int64,
+  Float,
+  Double,
+  Half,
+  BFloat16,
+  ComplexFloat,
+  ComplexDouble,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
   // These are only moved, and added where an index repeats.
-  Bool, ComplexHalf, Float8E4M3, Float8E5M2, Float8E4M3Fnuz, Float8E5M2Fnuz,
+  Bool,
+  ComplexHalf,
+  Float8E4M3,
+  Float8E5M2,
+  Float8E4M3Fnuz,
+  Float8E5M2Fnuz,
   // Moved only.
   Opaque,
 };
@@ -40,8 +54,9 @@ template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, c10::Half> || std::is_same_v<T, c10::BFloat16>;
 
 template <class T>
-using Accumulator = std::conditional_t<
-    kIsHalf<T>, float, std::conditional_t<std::is_integral_v<T> && (sizeof(T) < 4), uint32_t, T>>;
+using Accumulator =
+    std::conditional_t<kIsHalf<T>, float,
+                       std::conditional_t<std::is_integral_v<T> && (sizeof(T) < 4), uint32_t, T>>;
 
 // A number from the caller, ready to become any accumulator type.
 struct Constant {
@@ -67,24 +82,36 @@ struct Constant {
 template <class F>
 void with_real(Element element, const F& f) {
   switch (element) {
-    case Element::Float: return f(float{});
-    case Element::Double: return f(double{});
-    case Element::Half: return f(c10::Half{});
-    case Element::BFloat16: return f(c10::BFloat16{});
-    default: throw_fault("no kernel for this dtype");
+    case Element::Float:
+      return f(float{});
+    case Element::Double:
+      return f(double{});
+    case Element::Half:
+      return f(c10::Half{});
+    case Element::BFloat16:
+      return f(c10::BFloat16{});
+    default:
+      throw_fault("no kernel for this dtype");
   }
 }
 
 template <class F>
 void with_number(Element element, const F& f) {
   switch (element) {
-    case Element::ComplexFloat: return f(Complex<float>{});
-    case Element::ComplexDouble: return f(Complex<double>{});
-    case Element::Int8: return f(uint8_t{});
-    case Element::Int16: return f(uint16_t{});
-    case Element::Int32: return f(uint32_t{});
-    case Element::Int64: return f(uint64_t{});
-    default: return with_real(element, f);
+    case Element::ComplexFloat:
+      return f(Complex<float>{});
+    case Element::ComplexDouble:
+      return f(Complex<double>{});
+    case Element::Int8:
+      return f(uint8_t{});
+    case Element::Int16:
+      return f(uint16_t{});
+    case Element::Int32:
+      return f(uint32_t{});
+    case Element::Int64:
+      return f(uint64_t{});
+    default:
+      return with_real(element, f);
   }
 }
 
@@ -106,11 +133,16 @@ inline uint64_t address_of(const void* pointer) {
 template <class F>
 void with_word(int64_t bytes, const F& f) {
   switch (bytes) {
-    case 1: return f(uint8_t{});
-    case 2: return f(uint16_t{});
-    case 4: return f(uint32_t{});
-    case 8: return f(uint64_t{});
-    default: return f(Word16{});
+    case 1:
+      return f(uint8_t{});
+    case 2:
+      return f(uint16_t{});
+    case 4:
+      return f(uint32_t{});
+    case 8:
+      return f(uint64_t{});
+    default:
+      return f(Word16{});
   }
 }
 

@@ -36,7 +36,7 @@ struct BlockGrid {
 
 // How a device's conversion kernels lay out one bit per block, and count them.
 struct MarkLayout {
-  int64_t words = 0;          // 8-byte words of bits.
+  int64_t words = 0;     // 8-byte words of bits.
   int64_t segments = 1;  // Counts per line.
 };
 
@@ -150,7 +150,7 @@ struct RowTask {
 struct TransposeTask {
   Compressed in;
   Compressed out;
-  int64_t* order = nullptr;  // The input's entry for each of the output's. May be null.
+  int64_t* order = nullptr;      // The input's entry for each of the output's. May be null.
   const char* values = nullptr;  // These may be null too.
   char* out_values = nullptr;
   int64_t entry_bytes = 0;  // A word size.

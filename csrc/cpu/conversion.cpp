@@ -74,7 +74,8 @@ void mark_adjacent(const BlockGrid& grid, const char* first, int64_t blocks, uin
     uint64_t marks = 0;
     for (int64_t block = smaller(word * 64 + 64, blocks) - 1; block >= word * 64; --block) {
       const auto bit = static_cast<uint64_t>(block * run);
-      const bool found = crosses_words ? any_bit(elements, block * run, (block + 1) * run) : (elements[bit / 64] >> (bit % 64) & mask) != 0;
+      const bool found = crosses_words ? any_bit(elements, block * run, (block + 1) * run)
+                                       : (elements[bit / 64] >> (bit % 64) & mask) != 0;
       marks = marks << 1 | uint64_t{found};
     }
     bits[word] = marks;
@@ -91,7 +92,8 @@ void mark_apart(const BlockGrid& grid, const char* first, int64_t blocks, int64_
     for (int64_t block = 0; block < blocks; ++block) {
       bool found = false;
       for (int64_t word = 0; word < words; ++word) {
-        found |= has_bits(reinterpret_cast<const Word*>(start + block * step)[word], grid.nonzero_bits);
+        found |=
+            has_bits(reinterpret_cast<const Word*>(start + block * step)[word], grid.nonzero_bits);
       }
       bits[block / 64] |= uint64_t{found} << (block % 64);
     }
@@ -102,7 +104,8 @@ void mark_apart(const BlockGrid& grid, const char* first, int64_t blocks, int64_
 template <class F>
 void for_each_strip(const BlockGrid& grid, const Sweeps& sweeps, int64_t cost, const F& f) {
   constexpr int64_t kMostWords = 16;  // So that the lines being written stay in the L2 cache.
-  const int64_t wanted = ceil_div(int64_t{2} * threads_for(static_cast<double>(cost)), grid.matrices);
+  const int64_t wanted =
+      ceil_div(int64_t{2} * threads_for(static_cast<double>(cost)), grid.matrices);
   const int64_t strips = std::clamp(wanted, ceil_div(sweeps.words, kMostWords), sweeps.words);
   parallel_tasks(grid.matrices * strips, static_cast<double>(cost), [&](int64_t task) {
     f(task / strips, part_begin(sweeps.words, strips, task % strips),
@@ -118,35 +121,39 @@ void mark(Stream, const BlockGrid& grid, uint64_t* bits, int64_t* counts) {
   const Divisor pieces(ceil_div(sweeps.length, kPieceBlocks));
   const Divisor per_matrix(sweeps.per_matrix);
   const int64_t piece_bytes = smaller(sweeps.length, kPieceBlocks) * grid.entry_bytes();
-  parallel_ranges(all_sweeps * pieces.value(), 8 + piece_bytes / 32, [&](int64_t begin, int64_t end) {
-    Scratch<uint64_t> scratch;
-    for (int64_t i = begin; i < end; ++i) {
-      const auto [sweep, piece] = pieces.split(i);
-      const auto [matrix, within] = per_matrix.split(sweep);
-      const int64_t block = piece * kPieceBlocks;
-      const int64_t blocks = smaller(kPieceBlocks, sweeps.length - block);
-      const char* first = grid.data + grid.matrix(matrix) + within * sweeps.stride + block * sweeps.step;
-      uint64_t* piece_bits = bits + sweep * sweeps.words + block / 64;
-      if (sweeps.step == grid.scan_run_bytes) {
-        mark_adjacent(grid, first, blocks, piece_bits, scratch);
-      } else {
-        with_word(grid.scan_word_bytes, [&](auto word) {
-          mark_apart<decltype(word)>(grid, first, blocks, sweeps.step, piece_bits);
-        });
-      }
-    }
-  });
+  parallel_ranges(
+      all_sweeps * pieces.value(), 8 + piece_bytes / 32, [&](int64_t begin, int64_t end) {
+        Scratch<uint64_t> scratch;
+        for (int64_t i = begin; i < end; ++i) {
+          const auto [sweep, piece] = pieces.split(i);
+          const auto [matrix, within] = per_matrix.split(sweep);
+          const int64_t block = piece * kPieceBlocks;
+          const int64_t blocks = smaller(kPieceBlocks, sweeps.length - block);
+          const char* first =
+              grid.data + grid.matrix(matrix) + within * sweeps.stride + block * sweeps.step;
+          uint64_t* piece_bits = bits + sweep * sweeps.words + block / 64;
+          if (sweeps.step == grid.scan_run_bytes) {
+            mark_adjacent(grid, first, blocks, piece_bits, scratch);
+          } else {
+            with_word(grid.scan_word_bytes, [&](auto word) {
+              mark_apart<decltype(word)>(grid, first, blocks, sweeps.step, piece_bits);
+            });
+          }
+        }
+      });
   if (!sweeps.across) {
     parallel_ranges(all_sweeps, sweeps.words, [&](int64_t begin, int64_t end) {
-      simd::routines().count_bits(bits + begin * sweeps.words, end - begin, sweeps.words, counts + begin);
+      simd::routines().count_bits(bits + begin * sweeps.words, end - begin, sweeps.words,
+                                  counts + begin);
     });
     return;
   }
-  for_each_strip(grid, sweeps, 4 * all_sweeps * sweeps.words, [&](int64_t matrix, int64_t begin, int64_t end) {
-    simd::routines().count_bit_columns(bits + matrix * grid.width * sweeps.words + begin, grid.width,
-                                       sweeps.words, smaller(end * 64, grid.lines) - begin * 64,
-                                       counts + matrix * grid.lines + begin * 64);
-  });
+  for_each_strip(
+      grid, sweeps, 4 * all_sweeps * sweeps.words, [&](int64_t matrix, int64_t begin, int64_t end) {
+        simd::routines().count_bit_columns(
+            bits + matrix * grid.width * sweeps.words + begin, grid.width, sweeps.words,
+            smaller(end * 64, grid.lines) - begin * 64, counts + matrix * grid.lines + begin * 64);
+      });
 }
 
 // Where a line's entries go. Up to its last filler a padded line is full, so there an entry's place
@@ -163,7 +170,10 @@ template <int64_t kBytes>
 class EntryWriter {
  public:
   EntryWriter(const BlockGrid& grid, const FillTask& task)
-      : grid_(grid), task_(task), entry_bytes_(grid.entry_bytes()), copy_runs_(simd::routines().copy_runs) {}
+      : grid_(grid),
+        task_(task),
+        entry_bytes_(grid.entry_bytes()),
+        copy_runs_(simd::routines().copy_runs) {}
 
   // A line with fillers is first made of nothing else, and its entries then go over them.
   LineCursor begin(int64_t line) const {
@@ -245,14 +255,17 @@ void fill_along(const BlockGrid& grid, const FillTask& task, int64_t begin, int6
     for (int64_t word = 0; word < sweeps.words; ++word) {
       const char* blocks = first + word * 64 * sweeps.step;
       prefetch_sweep<kBytes>(blocks, sweeps, next_bits[word]);
-      for_each_bit(bits[word], [&](int bit) { writer.write(cursor, word * 64 + bit, blocks + bit * sweeps.step); });
+      for_each_bit(bits[word], [&](int bit) {
+        writer.write(cursor, word * 64 + bit, blocks + bit * sweeps.step);
+      });
     }
   }
   writer.finish();
 }
 
 template <int64_t kBytes>
-void fill_across(const BlockGrid& grid, const FillTask& task, int64_t matrix, int64_t begin, int64_t end) {
+void fill_across(const BlockGrid& grid, const FillTask& task, int64_t matrix, int64_t begin,
+                 int64_t end) {
   const Sweeps sweeps(grid);
   EntryWriter<kBytes> writer(grid, task);
   std::vector<LineCursor> cursors;
@@ -267,7 +280,8 @@ void fill_across(const BlockGrid& grid, const FillTask& task, int64_t matrix, in
       const char* blocks = first + word * 64 * sweeps.step;
       LineCursor* own = &cursors[(word - begin) * 64];
       prefetch_sweep<kBytes>(blocks, sweeps, next_bits[word]);
-      for_each_bit(bits[word], [&](int bit) { writer.write(own[bit], index, blocks + bit * sweeps.step); });
+      for_each_bit(bits[word],
+                   [&](int bit) { writer.write(own[bit], index, blocks + bit * sweeps.step); });
     }
   }
   writer.finish();
@@ -296,11 +310,16 @@ void fill(Stream, const BlockGrid& grid, const FillTask& task) {
     std::fill_n(task.is_stored, task.out.nse, true);
   }
   switch (grid.copy_runs.count == 1 ? grid.copy_run_bytes : 0) {
-    case 1: return fill_entries<1>(grid, task);
-    case 2: return fill_entries<2>(grid, task);
-    case 4: return fill_entries<4>(grid, task);
-    case 8: return fill_entries<8>(grid, task);
-    default: return fill_entries<0>(grid, task);
+    case 1:
+      return fill_entries<1>(grid, task);
+    case 2:
+      return fill_entries<2>(grid, task);
+    case 4:
+      return fill_entries<4>(grid, task);
+    case 8:
+      return fill_entries<8>(grid, task);
+    default:
+      return fill_entries<0>(grid, task);
   }
 }
 

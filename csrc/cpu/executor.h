@@ -15,12 +15,13 @@ struct Executor {
 
   template <class F>
   static void for_each(Stream, int64_t count, const F& f, int64_t weight = 1) {
-    parallel_ranges(count, weight, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
-      const F local = f;
-      for (int64_t i = begin; i < end; ++i) {
-        local(i);
-      }
-    });
+    parallel_ranges(
+        count, weight, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+          const F local = f;
+          for (int64_t i = begin; i < end; ++i) {
+            local(i);
+          }
+        });
   }
 
   template <class F>
@@ -32,23 +33,24 @@ struct Executor {
   static void for_each_item(Stream, const Compressed& pattern, const Divisor& per_entry,
                             const OfLine& of_line, const F& f) {
     const int64_t items = per_entry.value();
-    parallel_ranges(pattern.nse, items, [&](int64_t entry, int64_t end) __attribute__((flatten)) {
-      const F local = f;
-      for (int64_t line = pattern.line_of(entry); entry < end; ++line) {
-        const int64_t stop = smaller(end, pattern.offsets[line + 1]);
-        const auto line_value = of_line(line);
-        if (items == 1) {
-          for (; entry < stop; ++entry) {
-            local(line_value, entry, 0);
+    parallel_ranges(
+        pattern.nse, items, [&](int64_t entry, int64_t end) __attribute__((flatten)) {
+          const F local = f;
+          for (int64_t line = pattern.line_of(entry); entry < end; ++line) {
+            const int64_t stop = smaller(end, pattern.offsets[line + 1]);
+            const auto line_value = of_line(line);
+            if (items == 1) {
+              for (; entry < stop; ++entry) {
+                local(line_value, entry, 0);
+              }
+            }
+            for (; entry < stop; ++entry) {
+              for (int64_t item = 0; item < items; ++item) {
+                local(line_value, entry, item);
+              }
+            }
           }
-        }
-        for (; entry < stop; ++entry) {
-          for (int64_t item = 0; item < items; ++item) {
-            local(line_value, entry, item);
-          }
-        }
-      }
-    });
+        });
   }
 
   static void zero(Stream, void* data, int64_t bytes) {

@@ -17,7 +17,8 @@ bool wants_contiguous_rows(int64_t, int64_t) {
 }  // namespace
 
 const Kernels& kernels() {
-  static const ShortcutKernels shortcuts{inclusive_scan, sort, sort_values, transpose, count_blocks, fill_blocks};
+  static const ShortcutKernels shortcuts{inclusive_scan, sort,         sort_values,
+                                         transpose,      count_blocks, fill_blocks};
   static const Kernels table{pattern_kernels(),
                              key_kernels(),
                              value_kernels(),

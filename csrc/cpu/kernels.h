@@ -20,7 +20,8 @@ void sddmm(Stream, const SddmmTask& task);
 void reduce_rows(Stream, const RowTask& task);
 
 void sort(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound);
-void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes, int64_t count, int64_t bound);
+void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
+                 int64_t count, int64_t bound);
 void transpose(Stream, const TransposeTask& task);
 void count_blocks(Stream, const BlockingTask& task, int64_t* counts);
 void fill_blocks(Stream, const BlockingTask& task);

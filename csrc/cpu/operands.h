@@ -15,7 +15,8 @@ simd::Tile<T> tile_at(const Matrices& matrices, int64_t matrix, int64_t row, int
 
 template <class Stored>
 bool is_usable_in_place(const Matrices& matrices, int64_t columns) {
-  return std::is_same_v<Stored, Accumulator<Stored>> && (matrices.column_stride == 1 || columns == 1);
+  return std::is_same_v<Stored, Accumulator<Stored>> &&
+         (matrices.column_stride == 1 || columns == 1);
 }
 
 // A row length that keeps rows aligned, and off the same few cache sets.
@@ -27,21 +28,23 @@ int64_t packed_stride(int64_t columns) {
 
 // Copies matrices [first, first + count) into `buffer` with all threads, and returns the copy.
 template <class Stored, class T>
-Matrices pack_rows(const Matrices& from, int64_t first, int64_t count, int64_t rows, int64_t columns,
-                   Scratch<T>& buffer) {
+Matrices pack_rows(const Matrices& from, int64_t first, int64_t count, int64_t rows,
+                   int64_t columns, Scratch<T>& buffer) {
   constexpr int64_t kStrip = 64;
   const int64_t stride = packed_stride<T>(columns);
   const int64_t distinct = from.matrix_stride == 0 ? 1 : count;
-  const Matrices to{buffer.reserve(distinct * rows * stride), distinct == 1 ? 0 : rows * stride, stride, 1};
+  const Matrices to{buffer.reserve(distinct * rows * stride), distinct == 1 ? 0 : rows * stride,
+                    stride, 1};
   const int64_t strips = ceil_div(rows, kStrip);
-  parallel_ranges(distinct * strips, 1 + smaller(rows, kStrip) * columns / 8, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = i % strips * kStrip;
-      simd::arithmetic<Stored>().widen(tile_at<const Stored>(from, first + i / strips, row, 0),
-                                       tile_at<T>(to, i / strips, row, 0),
-                                       smaller(kStrip, rows - row), columns);
-    }
-  });
+  parallel_ranges(
+      distinct * strips, 1 + smaller(rows, kStrip) * columns / 8, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t row = i % strips * kStrip;
+          simd::arithmetic<Stored>().widen(tile_at<const Stored>(from, first + i / strips, row, 0),
+                                           tile_at<T>(to, i / strips, row, 0),
+                                           smaller(kStrip, rows - row), columns);
+        }
+      });
   return to;
 }
 

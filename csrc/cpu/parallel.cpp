@@ -34,7 +34,8 @@ void* allocate_aligned(size_t bytes) {
   if (posix_memalign(&block, is_large ? sizeof(void*) : kCacheLine, bytes + alignment) != 0) {
     return nullptr;
   }
-  char* data = static_cast<char*>(block) + (alignment - reinterpret_cast<uintptr_t>(block) % alignment);
+  char* data =
+      static_cast<char*>(block) + (alignment - reinterpret_cast<uintptr_t>(block) % alignment);
   reinterpret_cast<void**>(data)[-1] = block;
 #ifdef MADV_HUGEPAGE
   if (is_large) {

@@ -11,7 +11,8 @@ namespace sparse_ext::cpu {
 // The threads worth using for work of `cost`, in units of about a nanosecond.
 int threads_for(double cost);
 
-void run_on_threads(int threads, void (*body)(const void* context, int thread), const void* context);
+void run_on_threads(int threads, void (*body)(const void* context, int thread),
+                    const void* context);
 
 // Calls f(thread) once for each thread in [0, threads), and rethrows the first exception.
 template <class F>

@@ -47,9 +47,10 @@ void reduce_rows(Stream, const RowTask& task) {
     return first_at_least(pattern.offsets, 0, pattern.all_lines(), entry);
   };
   with_real(task.element, [&](auto stored) {
-    parallel_ranges(pattern.nse, 1 + task.outer * task.reduced * task.inner / 2, [&](int64_t begin, int64_t end) {
-      reduce_lines<decltype(stored)>(task, line_at(begin), line_at(end));
-    });
+    parallel_ranges(pattern.nse, 1 + task.outer * task.reduced * task.inner / 2,
+                    [&](int64_t begin, int64_t end) {
+                      reduce_lines<decltype(stored)>(task, line_at(begin), line_at(end));
+                    });
   });
 }
 

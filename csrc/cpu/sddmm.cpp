@@ -1,4 +1,5 @@
-// Dense @ dense at a pattern: packs y for a few matrices at a time, and splits their entries evenly.
+// Dense @ dense at a pattern: packs y for a few matrices at a time, and splits their entries
+// evenly.
 #include <algorithm>
 
 #include "cpu/kernels.h"
@@ -7,8 +8,9 @@
 namespace sparse_ext::cpu {
 namespace {
 
-constexpr int64_t kStripRows = 32;         // Rows of x packed at a time.
-constexpr int64_t kStretchElements = 8192;  // Results that wait in cache to be scaled and converted.
+constexpr int64_t kStripRows = 32;  // Rows of x packed at a time.
+constexpr int64_t kStretchElements =
+    8192;  // Results that wait in cache to be scaled and converted.
 
 template <class Stored>
 class Sampler {
@@ -27,11 +29,15 @@ class Sampler {
     constexpr int64_t kBytesPerThread = 1 << 19;
     const int64_t columns = pattern_.width * task_.block_columns;
     const int64_t entry_cost = 2 + area_ * (task_.depth + 16) / (uses_slabs_ ? 64 : 32);
-    const int threads = threads_for(static_cast<double>(pattern_.nse) * static_cast<double>(entry_cost));
+    const int threads =
+        threads_for(static_cast<double>(pattern_.nse) * static_cast<double>(entry_cost));
     // Dots load every vector of y from cache, where a misaligned one costs double.
-    const bool is_aligned = (address_of(task_.y_transposed.data) | task_.y_transposed.row_stride * sizeof(T)) % 64 == 0;
-    const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * columns && task_.depth >= 64;
-    const bool in_place = !uses_slabs_ && is_usable_in_place<Stored>(task_.y_transposed, task_.depth) &&
+    const bool is_aligned =
+        (address_of(task_.y_transposed.data) | task_.y_transposed.row_stride * sizeof(T)) % 64 == 0;
+    const bool is_reused =
+        pattern_.nse * area_ / pattern_.matrices >= 8 * columns && task_.depth >= 64;
+    const bool in_place = !uses_slabs_ &&
+                          is_usable_in_place<Stored>(task_.y_transposed, task_.depth) &&
                           (is_aligned || !is_reused);
     const int64_t y_bytes = columns * task_.depth * static_cast<int64_t>(sizeof(T));
     const int64_t round = in_place || task_.y_transposed.matrix_stride == 0
@@ -47,8 +53,10 @@ class Sampler {
       first_matrix_ = first;
       y_ = in_place      ? task_.y_transposed
            : uses_slabs_ ? pack_slabs(first, count)
-                         : pack_rows<Stored>(task_.y_transposed, first, count, columns, task_.depth, packed_y_);
-      parallel_ranges(entries, entry_cost, [&](int64_t from, int64_t to) { run_entries(begin + from, begin + to); });
+                         : pack_rows<Stored>(task_.y_transposed, first, count, columns, task_.depth,
+                                             packed_y_);
+      parallel_ranges(entries, entry_cost,
+                      [&](int64_t from, int64_t to) { run_entries(begin + from, begin + to); });
     }
   }
 
@@ -60,7 +68,8 @@ class Sampler {
     const int64_t slabs = pattern_.width * per_block;
     const int64_t stride = (task_.depth | 1) * lanes;
     const int64_t distinct = task_.y_transposed.matrix_stride == 0 ? 1 : count;
-    const Matrices to{packed_y_.reserve(distinct * slabs * stride), distinct == 1 ? 0 : slabs * stride, stride, 1};
+    const Matrices to{packed_y_.reserve(distinct * slabs * stride),
+                      distinct == 1 ? 0 : slabs * stride, stride, 1};
     // A stretch of the depth at a time, so that a row-major y is read in long runs.
     constexpr int64_t kStretch = 32;
     parallel_ranges(distinct * slabs, 1 + stride / 8, [&](int64_t begin, int64_t end) {
@@ -73,7 +82,8 @@ class Sampler {
           const auto from = tile_at<const Stored>(task_.y_transposed, first + i / slabs, column, k);
           T* slab = packed_y_.data() + i * stride + k * lanes;
           std::fill_n(slab, columns < lanes ? depth * lanes : 0, T{});
-          arithmetic_.widen({from.data, from.column_stride, from.row_stride}, {slab, lanes, 1}, depth, columns);
+          arithmetic_.widen({from.data, from.column_stride, from.row_stride}, {slab, lanes, 1},
+                            depth, columns);
         }
       }
     });
@@ -89,7 +99,8 @@ class Sampler {
       line = pattern_.line_of(entry, line);
       const int64_t matrix = line / pattern_.lines;
       const int64_t within = line % pattern_.lines;
-      const int64_t lines = smaller(ceil_div(kStripRows, task_.block_rows), pattern_.lines - within);
+      const int64_t lines =
+          smaller(ceil_div(kStripRows, task_.block_rows), pattern_.lines - within);
       const auto source = tile_at<const Stored>(task_.x, matrix, within * task_.block_rows, 0);
       simd::Tile<const T> x{reinterpret_cast<const T*>(source.data), source.row_stride, 1};
       if (!x_in_place) {
@@ -125,7 +136,8 @@ class Sampler {
   void finish(T* results, int64_t first, int64_t count) const {
     if (task_.keep != nullptr || !task_.scale.is_one()) {
       arithmetic_.scale_or_fill(results, count, task_.scale.as<T>(),
-                                task_.keep == nullptr ? nullptr : task_.keep + first, task_.fill.as<T>());
+                                task_.keep == nullptr ? nullptr : task_.keep + first,
+                                task_.fill.as<T>());
     }
     if constexpr (kWidens) {
       narrow_run(results, static_cast<Stored*>(task_.out) + first, count);

@@ -29,7 +29,8 @@ std::vector<int64_t> partition(int64_t count, int bits, Digit digit, MakeItem it
   Partition partition(threads, int64_t{1} << bits);
   const auto for_each_share = [&](const auto visit) {
     on_threads(threads, [&](int thread) {
-      const auto [own_digit, own_item, own_visit] = std::tuple(digit, item, visit);  // In registers.
+      const auto [own_digit, own_item, own_visit] =
+          std::tuple(digit, item, visit);  // In registers.
       int64_t* cursors = partition.cursors(thread);
       const int64_t end = part_begin(count, threads, thread + 1);
       for (int64_t i = part_begin(count, threads, thread); i < end; ++i) {
@@ -134,7 +135,8 @@ class BucketSorter {
     return items;
   }
 
-  static void sort_by_digit(const Item* __restrict from, Item* __restrict to, int64_t count, int shift, uint32_t mask) {
+  static void sort_by_digit(const Item* __restrict from, Item* __restrict to, int64_t count,
+                            int shift, uint32_t mask) {
     uint32_t cursors[1 << kMaxDigitBits];
     std::fill_n(cursors, mask + 1, 0);
 #pragma GCC unroll 4
@@ -158,19 +160,22 @@ struct KeySplit {
   int low_bits;
 
   KeySplit(int64_t count, int64_t bound)
-      : top_bits(std::min({bits_below(bound), kMaxDigitBits, bits_below(count / kBucketItems + 1)})),
+      : top_bits(
+            std::min({bits_below(bound), kMaxDigitBits, bits_below(count / kBucketItems + 1)})),
         low_bits(bits_below(bound) - top_bits) {}
 };
 
 // Sorts the keys, and writes tag_of(i) to `tags` in their new order. `items` and `spare` hold
 // `count` items each, and may be the memory of `tags` and of `keys`.
 template <class Item, class Tag, class TagOf>
-void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagOf tag_of, Tag* tags, Item* items, Item* spare) {
+void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagOf tag_of, Tag* tags,
+                Item* items, Item* spare) {
   const int low_bits = split.low_bits;
   const uint64_t low_mask = (uint64_t{1} << low_bits) - 1;
   const std::vector<int64_t> starts = partition(
       count, split.top_bits, [=](int64_t i) { return keys[i] >> low_bits; },
-      [=](int64_t i) { return static_cast<Item>(keys[i] & low_mask) << tag_bits | tag_of(i); }, items);
+      [=](int64_t i) { return static_cast<Item>(keys[i] & low_mask) << tag_bits | tag_of(i); },
+      items);
 
   const auto unpack = [=](int64_t bucket, const Item* sorted, int64_t begin, int64_t end) {
     const int shift = tag_bits;
@@ -197,14 +202,18 @@ void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagO
     const int64_t first = starts[bucket];
     const int64_t size = starts[bucket + 1] - first;
     if (size > cached) {
-      const Item* sorted = BucketSorter<Item>(tag_bits).sort_in_parallel(items + first, size, spare + first);
-      parallel_ranges(size, 1, [&](int64_t begin, int64_t end) { unpack(bucket, sorted + begin, first + begin, first + end); });
+      const Item* sorted =
+          BucketSorter<Item>(tag_bits).sort_in_parallel(items + first, size, spare + first);
+      parallel_ranges(size, 1, [&](int64_t begin, int64_t end) {
+        unpack(bucket, sorted + begin, first + begin, first + end);
+      });
     }
   }
 }
 
 template <class Tag, class TagOf>
-void sort_tagged(int64_t* keys, int64_t count, int64_t bound, int tag_bits, TagOf tag_of, Tag* tags) {
+void sort_tagged(int64_t* keys, int64_t count, int64_t bound, int tag_bits, TagOf tag_of,
+                 Tag* tags) {
   const KeySplit split(count, bound);
   auto* spare = reinterpret_cast<uint64_t*>(keys);
   if (std::is_sorted(keys, keys + count)) {
@@ -217,7 +226,8 @@ void sort_tagged(int64_t* keys, int64_t count, int64_t bound, int tag_bits, TagO
     const Scratch<unsigned __int128> items(2 * count);
     radix_sort(keys, count, split, tag_bits, tag_of, tags, items.data(), items.data() + count);
   } else if constexpr (sizeof(Tag) == sizeof(uint64_t)) {
-    radix_sort(keys, count, split, tag_bits, tag_of, tags, reinterpret_cast<uint64_t*>(tags), spare);
+    radix_sort(keys, count, split, tag_bits, tag_of, tags, reinterpret_cast<uint64_t*>(tags),
+               spare);
   } else {
     const Scratch<uint64_t> items(count);
     radix_sort(keys, count, split, tag_bits, tag_of, tags, items.data(), spare);
@@ -227,15 +237,19 @@ void sort_tagged(int64_t* keys, int64_t count, int64_t bound, int tag_bits, TagO
 }  // namespace
 
 void sort(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound) {
-  sort_tagged(keys, count, bound, bits_below(count), [](int64_t i) { return i; }, order);
+  sort_tagged(
+      keys, count, bound, bits_below(count), [](int64_t i) { return i; }, order);
 }
 
-void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes, int64_t count, int64_t bound) {
+void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
+                 int64_t count, int64_t bound) {
   with_word(value_bytes, [&](auto word) {
     using Word = decltype(word);
     if constexpr (sizeof(Word) <= 4) {
-      sort_tagged(keys, count, bound, 8 * sizeof(Word), [words = reinterpret_cast<const Word*>(values)](int64_t i) { return words[i]; },
-                  reinterpret_cast<Word*>(sorted));
+      sort_tagged(
+          keys, count, bound, 8 * sizeof(Word),
+          [words = reinterpret_cast<const Word*>(values)](int64_t i) { return words[i]; },
+          reinterpret_cast<Word*>(sorted));
     }
   });
 }

@@ -1,4 +1,5 @@
-// Sparse @ dense: splits the work by NSE, and feeds the register tiles a panel of columns at a time.
+// Sparse @ dense: splits the work by NSE, and feeds the register tiles a panel of columns at a
+// time.
 #include <algorithm>
 #include <vector>
 
@@ -50,7 +51,8 @@ class Multiplier {
     const int threads = threads_for(cost_of({0, pattern_.all_lines()}) *
                                     static_cast<double>(task_.batch / pattern_.matrices));
     const std::vector<Piece> pieces = split(threads);
-    // Each thread starts on a stretch of its own, where it reuses its panels, and then helps others.
+    // Each thread starts on a stretch of its own, where it reuses its panels, and then helps
+    // others.
     std::vector<TaskQueue> queues;
     const auto stretch = [&](int i) { return part_begin(std::ssize(pieces), threads, i); };
     queues.reserve(threads);
@@ -87,9 +89,10 @@ class Multiplier {
     panel_stride_ = panel_width_ < lanes ? panel_width_ : round_up(panel_width_, lanes);
     const auto panel_bytes = static_cast<double>(depth_) * panel_stride_ * sizeof(T);
     const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * depth_;
-    packs_panels_ = pattern_.width <= kSegment &&
-                    (in_place ? is_reused && task_.columns > panel_width_ && panel_bytes <= 2 * kCachedBytes
-                              : panel_bytes <= 8 * kCachedBytes);
+    packs_panels_ =
+        pattern_.width <= kSegment &&
+        (in_place ? is_reused && task_.columns > panel_width_ && panel_bytes <= 2 * kCachedBytes
+                  : panel_bytes <= 8 * kCachedBytes);
     if (!packs_panels_ && !in_place) {
       dense_ = pack_rows<Stored>(dense_, 0, task_.batch, depth_, task_.columns, packed_dense_);
     }
@@ -150,10 +153,12 @@ class Multiplier {
     const int64_t groups = smaller(panels_, static_cast<int64_t>(wanted) + 1);
     const int64_t runs = ceil_div(static_cast<int64_t>(wanted) + 1, groups);
     for (int64_t group = 0; group < groups; ++group) {
-      const Range panels{part_begin(panels_, groups, group), part_begin(panels_, groups, group + 1)};
+      const Range panels{part_begin(panels_, groups, group),
+                         part_begin(panels_, groups, group + 1)};
       for (int64_t run = 1, begin = 0; run <= runs; ++run) {
         const int64_t bound = part_begin(before[pattern_.lines], runs, run);
-        const int64_t end = run == runs ? pattern_.lines : first_at_least(before, begin, pattern_.lines, bound);
+        const int64_t end =
+            run == runs ? pattern_.lines : first_at_least(before, begin, pattern_.lines, bound);
         if (end > begin) {
           pieces.push_back({{batch, batch + 1}, panels, {begin, end}});
         }
@@ -166,7 +171,7 @@ class Multiplier {
     return {.offsets = pattern_.offsets,
             .plain = pattern_.plain,
             .order = task_.order,
-.nse = pattern_.nse,
+            .nse = pattern_.nse,
             .begin = 0,
             .end = 0,
             .longest_line = kSegment,
@@ -195,7 +200,8 @@ class Multiplier {
   void run_piece(const Piece& piece, Worker& worker) const {
     const auto& arithmetic = simd::arithmetic<Stored>();
     const bool writes_in_place = is_usable_in_place<Stored>(task_.out, task_.columns);
-    const int64_t strip_lines = ceil_div(writes_in_place ? 4 * kStripRows : kStripRows, task_.block_rows);
+    const int64_t strip_lines =
+        ceil_div(writes_in_place ? 4 * kStripRows : kStripRows, task_.block_rows);
     for (int64_t batch = piece.batch.begin; batch < piece.batch.end; ++batch) {
       const int64_t first_line = lines_of(batch).begin;
       for (int64_t panel = piece.panels.begin; panel < piece.panels.end; ++panel) {
@@ -207,12 +213,15 @@ class Multiplier {
         for (int64_t line = piece.lines.begin; line < piece.lines.end; line += strip_lines) {
           product.begin = first_line + line;
           product.end = first_line + smaller(line + strip_lines, piece.lines.end);
-          if (task_.checks_plain && !simd::routines().lines_are_valid(pattern_, product.begin, product.end)) {
-            kernels().patterns.check_compressed(nullptr, pattern_);  // Throws, and says what is wrong.
+          if (task_.checks_plain &&
+              !simd::routines().lines_are_valid(pattern_, product.begin, product.end)) {
+            kernels().patterns.check_compressed(nullptr,
+                                                pattern_);  // Throws, and says what is wrong.
           }
           const auto out = tile_at<Stored>(task_.out, batch, line * task_.block_rows, column);
           const int64_t rows = (product.end - product.begin) * task_.block_rows;
-          product.out = writes_in_place ? reinterpret_cast<T*>(out.data) : worker.strip.reserve(rows * panel_stride_);
+          product.out = writes_in_place ? reinterpret_cast<T*>(out.data)
+                                        : worker.strip.reserve(rows * panel_stride_);
           product.out_stride = writes_in_place ? out.row_stride : panel_stride_;
           arithmetic.multiply_lines(product);
           if (!writes_in_place) {
@@ -229,7 +238,8 @@ class Multiplier {
       const int64_t line = pattern_.line_of(entry);
       const Range entries{pattern_.offsets[line], pattern_.offsets[line + 1]};
       if (entries.end - entries.begin > kSegment) {
-        for (int64_t batch = line / pattern_.lines; batch < task_.batch; batch += pattern_.matrices) {
+        for (int64_t batch = line / pattern_.lines; batch < task_.batch;
+             batch += pattern_.matrices) {
           sum_long_line(batch, line % pattern_.lines, entries);
         }
       }
@@ -241,16 +251,17 @@ class Multiplier {
     const int64_t segments = ceil_div(entries.end - entries.begin, kSegment);
     const int64_t size = task_.block_rows * task_.columns;
     const Scratch<T> sums(segments * size);
-    parallel_tasks(segments, static_cast<double>(segments * kSegment * (1 + size / 64)), [&](int64_t i) {
-      const int64_t begin = entries.begin + i * kSegment;
-      int64_t bounds[2] = {begin, smaller(begin + kSegment, entries.end)};
-      auto product = product_for(batch, 0, task_.columns);
-      product.offsets = {bounds, true};
-      product.end = 1;
-      product.out = sums.data() + i * size;
-      product.out_stride = task_.columns;
-      simd::arithmetic<Stored>().multiply_lines(product);
-    });
+    parallel_tasks(segments, static_cast<double>(segments * kSegment * (1 + size / 64)),
+                   [&](int64_t i) {
+                     const int64_t begin = entries.begin + i * kSegment;
+                     int64_t bounds[2] = {begin, smaller(begin + kSegment, entries.end)};
+                     auto product = product_for(batch, 0, task_.columns);
+                     product.offsets = {bounds, true};
+                     product.end = 1;
+                     product.out = sums.data() + i * size;
+                     product.out_stride = task_.columns;
+                     simd::arithmetic<Stored>().multiply_lines(product);
+                   });
     for (int64_t segment = 1; segment < segments; ++segment) {
       for (int64_t i = 0; i < size; ++i) {
         sums.data()[i] += sums.data()[segment * size + i];

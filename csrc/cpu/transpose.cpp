@@ -46,19 +46,23 @@ class Transposer {
   explicit Transposer(const TransposeTask& task)
       : task_(task),
         in_(task.in),
-        out_{static_cast<Index*>(task.out.plain.data), task.order, reinterpret_cast<Value*>(task.out_values)} {}
+        out_{static_cast<Index*>(task.out.plain.data), task.order,
+             reinterpret_cast<Value*>(task.out_values)} {}
 
   void run() const {
     task_.out.offsets.set(task_.out.all_lines(), in_.nse);
-    const auto is_large = [&](int64_t matrix) { return first_entry(matrix + 1) - first_entry(matrix) > kCachedEntries; };
-    parallel_ranges(in_.matrices, in_.nse * kCostPerEntry / in_.matrices + in_.width, [&](int64_t begin, int64_t end) {
-      std::vector<int64_t> cursors;
-      for (int64_t matrix = begin; matrix < end; ++matrix) {
-        if (!is_large(matrix)) {
-          sort_matrix(matrix, cursors);
-        }
-      }
-    });
+    const auto is_large = [&](int64_t matrix) {
+      return first_entry(matrix + 1) - first_entry(matrix) > kCachedEntries;
+    };
+    parallel_ranges(in_.matrices, in_.nse * kCostPerEntry / in_.matrices + in_.width,
+                    [&](int64_t begin, int64_t end) {
+                      std::vector<int64_t> cursors;
+                      for (int64_t matrix = begin; matrix < end; ++matrix) {
+                        if (!is_large(matrix)) {
+                          sort_matrix(matrix, cursors);
+                        }
+                      }
+                    });
     for (int64_t matrix = 0; matrix < in_.matrices; ++matrix) {
       if (is_large(matrix)) {
         sort_by_bands(matrix);
@@ -104,18 +108,22 @@ class Transposer {
     cursors.assign(in_.width, 0);
     count(first_entry(matrix), first_entry(matrix + 1), 0, cursors.data());
     start_lines(matrix * in_.width, first_entry(matrix), cursors);
-    deal(matrix, first_entry(matrix), first_entry(matrix + 1), [at = cursors.data()](int64_t index) { return at[index]++; });
+    deal(matrix, first_entry(matrix), first_entry(matrix + 1),
+         [at = cursors.data()](int64_t index) { return at[index]++; });
   }
 
   void sort_by_bands(int64_t matrix) const {
     const int64_t first = first_entry(matrix);
     const int64_t nse = first_entry(matrix + 1) - first;
-    const int shift = std::clamp(static_cast<int>(std::bit_width(static_cast<uint64_t>(in_.width - 1))) - kBandBits, 0, 16);
+    const int shift = std::clamp(
+        static_cast<int>(std::bit_width(static_cast<uint64_t>(in_.width - 1))) - kBandBits, 0, 16);
     const int64_t bands = ((in_.width - 1) >> shift) + 1;
     const int threads = threads_for(static_cast<double>(nse) * kCostPerEntry);
     const auto share = [&](int thread) { return first + part_begin(nse, threads, thread); };
     Partition partition(threads, bands);
-    on_threads(threads, [&](int thread) { count(share(thread), share(thread + 1), shift, partition.cursors(thread)); });
+    on_threads(threads, [&](int thread) {
+      count(share(thread), share(thread + 1), shift, partition.cursors(thread));
+    });
     const std::vector<int64_t> starts = partition.start_at(first);
 
     const Scratch<uint16_t> low_bits(nse);
@@ -137,8 +145,9 @@ class Transposer {
       BandScratch scratch;
       for (int64_t band = 0; queue.take(band);) {
         scratch.cursors.assign(smaller(int64_t{1} << shift, in_.width - (band << shift)), 0);
-        sort_band(matrix * in_.width + (band << shift), starts[band], starts[band + 1] - starts[band],
-                  low_bits.data() + (starts[band] - first), scratch);
+        sort_band(matrix * in_.width + (band << shift), starts[band],
+                  starts[band + 1] - starts[band], low_bits.data() + (starts[band] - first),
+                  scratch);
       }
     });
   }
@@ -152,17 +161,20 @@ class Transposer {
 
   template <class T>
   static T* copy_of(const T* array, int64_t first, int64_t count, Scratch<T>& scratch) {
-    return array == nullptr ? nullptr : std::copy_n(array + first, count, scratch.reserve(count)) - count;
+    return array == nullptr ? nullptr
+                            : std::copy_n(array + first, count, scratch.reserve(count)) - count;
   }
 
-  void sort_band(int64_t line, int64_t first, int64_t count, const uint16_t* low_bits, BandScratch& scratch) const {
+  void sort_band(int64_t line, int64_t first, int64_t count, const uint16_t* low_bits,
+                 BandScratch& scratch) const {
     int64_t* cursors = scratch.cursors.data();
     for (int64_t i = 0; i < count; ++i) {
       ++cursors[low_bits[i]];
     }
     start_lines(line, first, scratch.cursors);
     const Columns out = out_;
-    const Columns dealt{copy_of(out.lines, first, count, scratch.lines), copy_of(out.order, first, count, scratch.order),
+    const Columns dealt{copy_of(out.lines, first, count, scratch.lines),
+                        copy_of(out.order, first, count, scratch.order),
                         copy_of(out.values, first, count, scratch.values)};
     for (int64_t i = 0; i < count; ++i) {
       out.copy(cursors[low_bits[i]]++, dealt, i);
@@ -176,7 +188,8 @@ class Transposer {
 
 template <class Word>
 void transpose_words(const TransposeTask& task) {
-  task.out.plain.wide ? Transposer<int64_t, Word>(task).run() : Transposer<int32_t, Word>(task).run();
+  task.out.plain.wide ? Transposer<int64_t, Word>(task).run()
+                      : Transposer<int32_t, Word>(task).run();
 }
 
 }  // namespace

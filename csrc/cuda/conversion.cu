@@ -12,7 +12,8 @@ SPARSE_HD int64_t words_per_line(const BlockGrid& grid) {
 }
 
 MarkLayout layout(const BlockGrid& grid) {
-  return {ceil_div(grid.matrices * grid.lines * words_per_line(grid), 2), ceil_div(words_per_line(grid), kWarp)};
+  return {ceil_div(grid.matrices * grid.lines * words_per_line(grid), 2),
+          ceil_div(words_per_line(grid), kWarp)};
 }
 
 // Splits an index into three coordinates.
@@ -47,14 +48,16 @@ __global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, 
     unsigned marks = 0;
     if (at.inner * kCount < grid.width) {
       const auto pack = *reinterpret_cast<const Pack<Word, kCount>*>(
-          grid.data + grid.matrix(at.outer) + at.middle * grid.line_stride + at.inner * kCount * grid.plain_stride);
+          grid.data + grid.matrix(at.outer) + at.middle * grid.line_stride +
+          at.inner * kCount * grid.plain_stride);
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
         marks |= has_bits(pack.at[k], grid.nonzero_bits) ? 1U << k : 0;
       }
     }
     marks = kCount == 1 ? __ballot_sync(0xffffffffU, marks)
-                        : group.reduce(marks << group.lane() * kCount, [](unsigned a, unsigned b) { return a | b; });
+                        : group.reduce(marks << group.lane() * kCount,
+                                       [](unsigned a, unsigned b) { return a | b; });
     if (group.lane() == 0) {
       bits[i / (kWarp / kCount)] = marks;
     }
@@ -67,12 +70,14 @@ template <class Word, int kCount>
 __global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places, unsigned* bits) {
   for (int64_t i = thread_index(); i < places.count; i += thread_count()) {
     const Cube::Place at = places(i);
-    const char* first = grid.data + grid.matrix(at.outer) + at.inner * kCount * grid.line_stride + at.middle * kWarp * grid.plain_stride;
+    const char* first = grid.data + grid.matrix(at.outer) + at.inner * kCount * grid.line_stride +
+                        at.middle * kWarp * grid.plain_stride;
     const auto length = static_cast<int>(smaller<int64_t>(kWarp, grid.width - at.middle * kWarp));
     unsigned marks[kCount] = {};
 #pragma unroll 4
     for (int bit = 0; bit < length; ++bit) {
-      const auto pack = *reinterpret_cast<const Pack<Word, kCount>*>(first + bit * grid.plain_stride);
+      const auto pack =
+          *reinterpret_cast<const Pack<Word, kCount>*>(first + bit * grid.plain_stride);
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
         marks[k] |= has_bits(pack.at[k], grid.nonzero_bits) ? 1U << bit : 0;
@@ -80,7 +85,8 @@ __global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places,
     }
     SPARSE_UNROLL
     for (int k = 0; k < kCount; ++k) {
-      bits[(at.outer * grid.lines + at.inner * kCount + k) * words_per_line(grid) + at.middle] = marks[k];
+      bits[(at.outer * grid.lines + at.inner * kCount + k) * words_per_line(grid) + at.middle] =
+          marks[k];
     }
   }
 }
@@ -88,7 +94,8 @@ __global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places,
 // Larger blocks. A thread looks at the same word of each run, so a warp reads along memory.
 // `blocks` is (matrices, slower axis, faster axis), and the bits start as zeros.
 template <class Word>
-__global__ void mark_blocks(const __grid_constant__ BlockGrid grid, Cube blocks, Divisor run_words, unsigned* bits) {
+__global__ void mark_blocks(const __grid_constant__ BlockGrid grid, Cube blocks, Divisor run_words,
+                            unsigned* bits) {
   const int64_t count = blocks.count * run_words.value();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   for (int64_t i = thread_index(); i - lane < count; i += thread_count()) {
@@ -98,17 +105,21 @@ __global__ void mark_blocks(const __grid_constant__ BlockGrid grid, Cube blocks,
     const int64_t index = grid.is_across() ? at.middle : at.inner;
     bool found = false;
     if (i < count) {
-      const char* first = grid.data + grid.matrix(at.outer) + line * grid.line_stride + index * grid.plain_stride + word.remainder * sizeof(Word);
+      const char* first = grid.data + grid.matrix(at.outer) + line * grid.line_stride +
+                          index * grid.plain_stride + word.remainder * sizeof(Word);
 #pragma unroll 4
       for (int64_t run = 0; run < grid.scan_runs.count; ++run) {
-        found |= has_bits(*reinterpret_cast<const Word*>(first + grid.scan_runs(run)), grid.nonzero_bits);
+        found |= has_bits(*reinterpret_cast<const Word*>(first + grid.scan_runs(run)),
+                          grid.nonzero_bits);
       }
     }
     // Of a block's lanes in this warp, only the first that found something reports.
     const auto siblings = static_cast<int>(smaller<int64_t>(word.remainder, lane));
-    const unsigned earlier = __ballot_sync(0xffffffffU, found) >> (lane - siblings) & ((1U << siblings) - 1);
+    const unsigned earlier =
+        __ballot_sync(0xffffffffU, found) >> (lane - siblings) & ((1U << siblings) - 1);
     if (found && earlier == 0) {
-      atomicOr(bits + (at.outer * grid.lines + line) * words_per_line(grid) + index / kWarp, 1U << index % kWarp);
+      atomicOr(bits + (at.outer * grid.lines + line) * words_per_line(grid) + index / kWarp,
+               1U << index % kWarp);
     }
   }
 }
@@ -138,9 +149,11 @@ template <class Word>
 void mark_words(Stream stream, const BlockGrid& grid, unsigned* bits) {
   if (grid.scan_runs.count > 1 || grid.scan_run_bytes > grid.scan_word_bytes) {
     Executor::zero(stream, bits, layout(grid).words * 8);
-    const Cube blocks = grid.is_across() ? Cube(grid.matrices, grid.width, grid.lines) : Cube(grid.matrices, grid.lines, grid.width);
+    const Cube blocks = grid.is_across() ? Cube(grid.matrices, grid.width, grid.lines)
+                                         : Cube(grid.matrices, grid.lines, grid.width);
     const Divisor run_words(grid.scan_run_bytes / grid.scan_word_bytes);
-    launch(one_thread_each(stream, blocks.count * run_words.value()), mark_blocks<Word>, grid, blocks, run_words, bits);
+    launch(one_thread_each(stream, blocks.count * run_words.value()), mark_blocks<Word>, grid,
+           blocks, run_words, bits);
   } else if (has_vector_sweeps(grid)) {
     mark_single_words<Word, kPerVector<Word>>(stream, grid, bits);
   } else {
@@ -148,7 +161,8 @@ void mark_words(Stream stream, const BlockGrid& grid, unsigned* bits) {
   }
 }
 
-__global__ void count_segments(const unsigned* bits, int64_t words, Divisor per_line, int64_t segments, int group_size, int64_t* counts) {
+__global__ void count_segments(const unsigned* bits, int64_t words, Divisor per_line,
+                               int64_t segments, int group_size, int64_t* counts) {
   const Group group(group_size);
   for (int64_t segment = group.index(); segment < segments; segment += group.count()) {
     const Division at = per_line.split(segment);
@@ -162,11 +176,13 @@ __global__ void count_segments(const unsigned* bits, int64_t words, Divisor per_
 
 void mark(Stream stream, const BlockGrid& grid, uint64_t* words, int64_t* counts) {
   auto* bits = reinterpret_cast<unsigned*>(words);
-  with_word(grid.scan_word_bytes, [&](auto word) { mark_words<decltype(word)>(stream, grid, bits); });
+  with_word(grid.scan_word_bytes,
+            [&](auto word) { mark_words<decltype(word)>(stream, grid, bits); });
   const Divisor per_line(layout(grid).segments);
   const int64_t segments = grid.matrices * grid.lines * per_line.value();
   const int group_size = group_size_for(words_per_line(grid));
-  launch(one_group_each(stream, segments, group_size), count_segments, bits, words_per_line(grid), per_line, segments, group_size, counts);
+  launch(one_group_each(stream, segments, group_size), count_segments, bits, words_per_line(grid),
+         per_line, segments, group_size, counts);
 }
 
 // The place of the set bit that has `rank` others below it.
@@ -184,23 +200,31 @@ __device__ int nth_bit(unsigned word, int rank) {
 // A group takes a segment. Its lanes each hold a word, and then write neighbouring entries.
 // With kCopies, an entry is one Word and is copied here. `segments` is (matrices, lines, segments).
 template <class Word, bool kCopies>
-__global__ void fill_segments(const __grid_constant__ BlockGrid grid, const __grid_constant__ FillTask task,
-                              Cube segments, int64_t share, int group_size) {
+__global__ void fill_segments(const __grid_constant__ BlockGrid grid,
+                              const __grid_constant__ FillTask task, Cube segments, int64_t share,
+                              int group_size) {
   const Group group(group_size);
   const int64_t per_matrix = grid.lines * segments.inner.value();
   for (int64_t segment = group.index(); segment < segments.count; segment += group.count()) {
     const Cube::Place at = segments(segment);
     const int64_t word = at.inner * kWarp + group.lane();
-    const auto length = static_cast<int>(larger<int64_t>(smaller<int64_t>(grid.width - word * kWarp, kWarp), 0));
-    const unsigned stored = length == 0 ? 0 : reinterpret_cast<const unsigned*>(task.bits)[(at.outer * grid.lines + at.middle) * words_per_line(grid) + word];
+    const auto length =
+        static_cast<int>(larger<int64_t>(smaller<int64_t>(grid.width - word * kWarp, kWarp), 0));
+    const unsigned stored =
+        length == 0
+            ? 0
+            : reinterpret_cast<const unsigned*>(
+                  task.bits)[(at.outer * grid.lines + at.middle) * words_per_line(grid) + word];
     unsigned present = stored;
     int64_t first_entry = task.starts[segment];
     if (task.is_stored != nullptr) {
       const int64_t matrix_start = task.starts[at.outer * per_matrix];
       const int64_t missing = share - (task.starts[(at.outer + 1) * per_matrix] - matrix_start);
       const int64_t stored_before = first_entry - matrix_start + group.sum_before(__popc(stored));
-      const int64_t fillers = fillers_before(at.middle * grid.width + word * kWarp, stored_before, missing);
-      const auto own = static_cast<int>(smaller<int64_t>(missing - fillers, length - __popc(stored)));
+      const int64_t fillers =
+          fillers_before(at.middle * grid.width + word * kWarp, stored_before, missing);
+      const auto own =
+          static_cast<int>(smaller<int64_t>(missing - fillers, length - __popc(stored)));
       present |= own == 0 ? 0 : 0xffffffffU >> (kWarp - 1 - nth_bit(~stored, own - 1));
       first_entry = group.from_lane(at.outer * share + stored_before + fillers, 0);
     }
@@ -212,7 +236,8 @@ __global__ void fill_segments(const __grid_constant__ BlockGrid grid, const __gr
       for (int step = group.size() / 2; step > 0; step /= 2) {
         holder += group.from_lane(before, holder + step) <= i ? step : 0;
       }
-      const int bit = nth_bit(group.from_lane(present, holder), i - group.from_lane(before, holder));
+      const int bit =
+          nth_bit(group.from_lane(present, holder), i - group.from_lane(before, holder));
       const bool is_stored = (group.from_lane(stored, holder) >> bit & 1) != 0;
       if (i < total) {
         const int64_t index = (at.inner * kWarp + holder) * kWarp + bit;
@@ -233,9 +258,11 @@ template <class Word>
 void fill_words(Stream stream, const BlockGrid& grid, const FillTask& task) {
   const Cube segments(grid.matrices, grid.lines, layout(grid).segments);
   const int64_t words = grid.entry_bytes() / grid.copy_word_bytes;
-  const int group_size = group_size_for(larger(words_per_line(grid), task.out.nse / segments.count));
-  launch(one_group_each(stream, segments.count, group_size), words == 1 ? fill_segments<Word, true> : fill_segments<uint8_t, false>,
-         grid, task, segments, task.out.nse / grid.matrices, group_size);
+  const int group_size =
+      group_size_for(larger(words_per_line(grid), task.out.nse / segments.count));
+  launch(one_group_each(stream, segments.count, group_size),
+         words == 1 ? fill_segments<Word, true> : fill_segments<uint8_t, false>, grid, task,
+         segments, task.out.nse / grid.matrices, group_size);
   if (words == 1) {
     return;
   }
@@ -254,14 +281,16 @@ void fill_words(Stream stream, const BlockGrid& grid, const FillTask& task) {
       },
       SPARSE_LAMBDA(const char* line, int64_t entry, int64_t word) {
         const Division at = run_words.split(word);
-        const auto* run = reinterpret_cast<const Word*>(line + task.out.plain[entry] * plain_stride + runs(at.quotient));
+        const auto* run = reinterpret_cast<const Word*>(
+            line + task.out.plain[entry] * plain_stride + runs(at.quotient));
         reinterpret_cast<Word*>(task.values)[entry * words + word] =
             task.is_stored == nullptr || task.is_stored[entry] ? run[at.remainder] : Word{};
       });
 }
 
 void fill(Stream stream, const BlockGrid& grid, const FillTask& task) {
-  with_word(grid.copy_word_bytes, [&](auto word) { fill_words<decltype(word)>(stream, grid, task); });
+  with_word(grid.copy_word_bytes,
+            [&](auto word) { fill_words<decltype(word)>(stream, grid, task); });
 }
 
 }  // namespace

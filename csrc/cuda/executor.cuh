@@ -25,7 +25,8 @@ constexpr int kItemsPerThread = 8;
 // thread's first item needs a full search for its line.
 template <class OfLine, class F>
 __global__ void for_each_item_kernel(const __grid_constant__ Compressed pattern, Divisor per_entry,
-                                     const __grid_constant__ OfLine of_line, const __grid_constant__ F f) {
+                                     const __grid_constant__ OfLine of_line,
+                                     const __grid_constant__ F f) {
   constexpr int kRun = kWarp * kItemsPerThread;
   const int64_t items = pattern.nse * per_entry.value();
   for (int64_t first = thread_index() / kWarp * kRun + threadIdx.x % kWarp; first < items;
@@ -53,7 +54,8 @@ struct Executor {
   }
 
   template <class OfLine, class F>
-  static void for_each_item(Stream stream, const Compressed& pattern, const Divisor& per_entry, const OfLine& of_line, const F& f) {
+  static void for_each_item(Stream stream, const Compressed& pattern, const Divisor& per_entry,
+                            const OfLine& of_line, const F& f) {
     launch({stream, ceil_div(pattern.nse * per_entry.value(), int64_t{kThreads} * kItemsPerThread)},
            for_each_item_kernel<OfLine, F>, pattern, per_entry, of_line, f);
   }

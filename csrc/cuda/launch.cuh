@@ -36,7 +36,8 @@ void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(smaller<int64_t>(shape.blocks, processors * (kThreadsPerProcessor / shape.threads))));
+  config.gridDim = dim3(static_cast<unsigned>(
+      smaller<int64_t>(shape.blocks, processors * (kThreadsPerProcessor / shape.threads))));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(shape.stream);

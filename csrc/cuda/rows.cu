@@ -14,7 +14,11 @@ struct Rows : RowTask {
   int64_t count;
 
   explicit Rows(const RowTask& task)
-      : RowTask(task), per_outer(outer), per_reduced(reduced), per_inner(inner), count(pattern.all_lines() * outer * inner) {}
+      : RowTask(task),
+        per_outer(outer),
+        per_reduced(reduced),
+        per_inner(inner),
+        count(pattern.all_lines() * outer * inner) {}
 };
 
 template <class T>
@@ -32,7 +36,10 @@ __global__ void reduce_kernel(const __grid_constant__ Rows rows, int group_size)
     const auto for_own_places = [&](auto visit) {
       for (int64_t i = group.lane(); i < length; i += group.size()) {
         const Division at = rows.per_reduced.split(i);
-        visit((((first + at.quotient) * rows.outer + outer.remainder) * rows.reduced + at.remainder) * rows.inner + inner.remainder);
+        visit(
+            (((first + at.quotient) * rows.outer + outer.remainder) * rows.reduced + at.remainder) *
+                rows.inner +
+            inner.remainder);
       }
     };
     if (length == 0) {
@@ -49,13 +56,18 @@ __global__ void reduce_kernel(const __grid_constant__ Rows rows, int group_size)
       for_own_places([&](int64_t i) { sum += std::exp(static_cast<Sum>(a[i]) - most); });
       sum = group.sum(sum);
       const Sum scale = sum == 0 ? 0 : 1 / sum;
-      for_own_places([&](int64_t i) { out[i] = static_cast<T>(std::exp(static_cast<Sum>(a[i]) - most) * scale); });
+      for_own_places([&](int64_t i) {
+        out[i] = static_cast<T>(std::exp(static_cast<Sum>(a[i]) - most) * scale);
+      });
     } else {
       const bool is_weighted = rows.operation == RowOperation::SoftmaxBackward;
-      for_own_places([&](int64_t i) { sum += static_cast<Sum>(a[i]) * (is_weighted ? static_cast<Sum>(b[i]) : 1); });
+      for_own_places([&](int64_t i) {
+        sum += static_cast<Sum>(a[i]) * (is_weighted ? static_cast<Sum>(b[i]) : 1);
+      });
       sum = group.sum(sum);
       for_own_places([&](int64_t i) {
-        out[i] = static_cast<T>(is_weighted ? static_cast<Sum>(b[i]) * (static_cast<Sum>(a[i]) - sum) : sum);
+        out[i] = static_cast<T>(
+            is_weighted ? static_cast<Sum>(b[i]) * (static_cast<Sum>(a[i]) - sum) : sum);
       });
     }
   }
@@ -66,9 +78,13 @@ __global__ void reduce_kernel(const __grid_constant__ Rows rows, int group_size)
 void reduce_rows(Stream stream, const RowTask& task) {
   const Rows rows(task);
   // Where rows interleave, neighbouring threads on neighbouring rows read neighbouring values.
-  const int group_size = task.inner >= kWarp ? 1 : group_size_for(task.pattern.nse * task.reduced / task.pattern.all_lines());
+  const int group_size =
+      task.inner >= kWarp
+          ? 1
+          : group_size_for(task.pattern.nse * task.reduced / task.pattern.all_lines());
   with_real(task.element, [&](auto stored) {
-    launch(one_group_each(stream, rows.count, group_size), reduce_kernel<decltype(stored)>, rows, group_size);
+    launch(one_group_each(stream, rows.count, group_size), reduce_kernel<decltype(stored)>, rows,
+           group_size);
   });
 }
 

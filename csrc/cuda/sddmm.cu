@@ -32,7 +32,9 @@ struct Sample : SddmmTask {
         filler(fill.as<Sum>()) {}
 
   __device__ void store(int64_t place, Sum sum) const {
-    static_cast<T*>(out)[place] = static_cast<T>(keep != nullptr && !keep[place] ? filler : scales ? sum * factor : sum);
+    static_cast<T*>(out)[place] = static_cast<T>(keep != nullptr && !keep[place] ? filler
+                                                 : scales                        ? sum * factor
+                                                                                 : sum);
   }
 };
 
@@ -47,7 +49,8 @@ struct Item {
     const Division at = s.lines.split(line);
     row = rows.remainder * s.side;
     column = columns.remainder * s.side;
-    x = static_cast<const T*>(s.x.data) + at.quotient * s.x.matrix_stride + (at.remainder * s.block_rows + row) * s.x.row_stride;
+    x = static_cast<const T*>(s.x.data) + at.quotient * s.x.matrix_stride +
+        (at.remainder * s.block_rows + row) * s.x.row_stride;
     y = static_cast<const T*>(s.y_transposed.data) + at.quotient * s.y_transposed.matrix_stride +
         (s.pattern.plain[entry] * s.block_columns + column) * s.y_transposed.row_stride;
     place = (entry * s.block_rows + row) * s.block_columns + column;
@@ -76,7 +79,8 @@ __global__ void sample_dots(const __grid_constant__ Sample<T> s, int group_size)
       Sum sum{};
       for (int64_t k = group.lane() * kCount; k < s.depth; k += group.size() * kCount) {
         const auto x = *reinterpret_cast<const Pack<T, kCount>*>(item.x + k * s.x.column_stride);
-        const auto y = *reinterpret_cast<const Pack<T, kCount>*>(item.y + k * s.y_transposed.column_stride);
+        const auto y =
+            *reinterpret_cast<const Pack<T, kCount>*>(item.y + k * s.y_transposed.column_stride);
         SPARSE_UNROLL
         for (int j = 0; j < kCount; ++j) {
           sum += static_cast<Sum>(x.at[j]) * static_cast<Sum>(y.at[j]);
@@ -95,18 +99,26 @@ __global__ void sample_tiles(const __grid_constant__ Sample<T> s) {
   for (int64_t i = blockIdx.x; i < s.items; i += gridDim.x) {
     const Item<T> item(s, i, -1);
     Tile<T, kSide, kSide, kTensorCores && kHasTensorCores>::multiply(
-        {item.x, s.x.row_stride, static_cast<int>(smaller<int64_t>(kSide, s.block_rows - item.row))},
-        {item.y, s.y_transposed.row_stride, static_cast<int>(smaller<int64_t>(kSide, s.block_columns - item.column))},
-        s.depth, [&](int64_t k) { return DepthOffsets{k * s.x.column_stride, k * s.y_transposed.column_stride}; },
+        {item.x, s.x.row_stride,
+         static_cast<int>(smaller<int64_t>(kSide, s.block_rows - item.row))},
+        {item.y, s.y_transposed.row_stride,
+         static_cast<int>(smaller<int64_t>(kSide, s.block_columns - item.column))},
+        s.depth,
+        [&](int64_t k) {
+          return DepthOffsets{k * s.x.column_stride, k * s.y_transposed.column_stride};
+        },
         /*rows_are_adjacent=*/false,
-        [&](int row, int column, Accumulator<T> sum) { s.store(item.place + row * s.block_columns + column, sum); });
+        [&](int row, int column, Accumulator<T> sum) {
+          s.store(item.place + row * s.block_columns + column, sum);
+        });
   }
 }
 
 template <class T, int kSide, bool kTensorCores>
 void launch_tiles(Stream stream, const SddmmTask& task) {
   const Sample<T> s(task, kSide);
-  launch(one_tile_each<T, kSide, kSide, kTensorCores>(stream, s.items), sample_tiles<T, kSide, kTensorCores>, s);
+  launch(one_tile_each<T, kSide, kSide, kTensorCores>(stream, s.items),
+         sample_tiles<T, kSide, kTensorCores>, s);
 }
 
 template <class T, bool kTensorCores>
@@ -119,7 +131,8 @@ template <class T, int kCount>
 void launch_dots(Stream stream, const SddmmTask& task) {
   const Sample<T> s(task, 1);
   const int group_size = group_size_for(ceil_div(task.depth, 2 * kCount));
-  launch(one_group_each(stream, ceil_div(s.items, kRun), group_size), sample_dots<T, kCount>, s, group_size);
+  launch(one_group_each(stream, ceil_div(s.items, kRun), group_size), sample_dots<T, kCount>, s,
+         group_size);
 }
 
 template <class T>
@@ -128,7 +141,8 @@ void sample(Stream stream, const SddmmTask& task) {
     choose_tiles<T, kIsHalf<T>>(stream, task);
   } else if (uses_tiles(task.block_rows, task.block_columns)) {
     choose_tiles<T, false>(stream, task);
-  } else if (has_vector_rows<T>(task.x, task.depth) && has_vector_rows<T>(task.y_transposed, task.depth)) {
+  } else if (has_vector_rows<T>(task.x, task.depth) &&
+             has_vector_rows<T>(task.y_transposed, task.depth)) {
     launch_dots<T, kPerVector<T>>(stream, task);
   } else {
     launch_dots<T, 1>(stream, task);

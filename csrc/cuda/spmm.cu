@@ -32,13 +32,15 @@ class Item {
     const Division across = p.per_row.split(item);
     const Division down = p.per_line.split(across.quotient);
     const Division place = p.lines.split(down.quotient);
-    const int64_t line = p.matrices.split(place.quotient).remainder * p.pattern.lines + place.remainder;
+    const int64_t line =
+        p.matrices.split(place.quotient).remainder * p.pattern.lines + place.remainder;
     first_entry_ = p.pattern.offsets[line];
     terms = (p.pattern.offsets[line + 1] - first_entry_) * p.block_columns;
     row = down.remainder * rows_per_item;
     column = across.remainder * columns_per_item;
     values = static_cast<const T*>(p.values.data) + row * p.values.row_stride;
-    dense = static_cast<const T*>(p.dense.data) + place.quotient * p.dense.matrix_stride + column * p.dense.column_stride;
+    dense = static_cast<const T*>(p.dense.data) + place.quotient * p.dense.matrix_stride +
+            column * p.dense.column_stride;
     out = static_cast<T*>(p.out.data) + place.quotient * p.out.matrix_stride +
           (place.remainder * p.block_rows + row) * p.out.row_stride + column * p.out.column_stride;
   }
@@ -84,7 +86,8 @@ __global__ void multiply_rows(const __grid_constant__ Product p, int group_size)
         const Sum value = group.from_lane(own_value, term);
         const int64_t offset = group.from_lane(own.b, term);
         if (is_inside) {
-          const auto pack = *reinterpret_cast<const Pack<T, kCount>*>(item.dense + offset + column * p.dense.column_stride);
+          const auto pack = *reinterpret_cast<const Pack<T, kCount>*>(
+              item.dense + offset + column * p.dense.column_stride);
           SPARSE_UNROLL
           for (int k = 0; k < kCount; ++k) {
             sums[k] += value * static_cast<Sum>(pack.at[k]);
@@ -129,8 +132,10 @@ __global__ void multiply_tiles(const __grid_constant__ Product p) {
   for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
     const Item<T> item(p, i, kRows, kTileColumns);
     Tile<T, kRows, kTileColumns, kTensorCores && kHasTensorCores>::multiply(
-        {item.values, p.values.row_stride, static_cast<int>(smaller<int64_t>(kRows, p.block_rows - item.row))},
-        {item.dense, p.dense.column_stride, static_cast<int>(smaller<int64_t>(kTileColumns, p.columns - item.column))},
+        {item.values, p.values.row_stride,
+         static_cast<int>(smaller<int64_t>(kRows, p.block_rows - item.row))},
+        {item.dense, p.dense.column_stride,
+         static_cast<int>(smaller<int64_t>(kTileColumns, p.columns - item.column))},
         item.terms, item, p.out.row_stride == 1, [&](int row, int column, Accumulator<T> sum) {
           item.out[row * p.out.row_stride + column * p.out.column_stride] = static_cast<T>(sum);
         });
@@ -140,7 +145,8 @@ __global__ void multiply_tiles(const __grid_constant__ Product p) {
 template <class T, int kRows, bool kTensorCores>
 void launch_tiles(Stream stream, const SpmmTask& task) {
   const Product p(task, kRows, kTileColumns);
-  launch(one_tile_each<T, kRows, kTileColumns, kTensorCores>(stream, p.items), multiply_tiles<T, kRows, kTensorCores>, p);
+  launch(one_tile_each<T, kRows, kTileColumns, kTensorCores>(stream, p.items),
+         multiply_tiles<T, kRows, kTensorCores>, p);
 }
 
 template <class T, bool kTensorCores>
@@ -164,13 +170,15 @@ template <class T>
 void multiply(Stream stream, const SpmmTask& task) {
   if (task.columns < 4) {
     const Product p(task, 1, 1);
-    const int group_size = group_size_for(task.pattern.nse * task.block_columns / task.pattern.all_lines());
+    const int group_size =
+        group_size_for(task.pattern.nse * task.block_columns / task.pattern.all_lines());
     launch(one_group_each(stream, p.items, group_size), multiply_vectors<T>, p, group_size);
   } else if (fits_tensor_cores<T>(task.block_rows, task.block_columns)) {
     choose_tiles<T, kIsHalf<T>>(stream, task);
   } else if (uses_tiles(task.block_rows, task.block_columns)) {
     choose_tiles<T, false>(stream, task);
-  } else if (has_vector_rows<T>(task.dense, task.columns) && has_vector_rows<T>(task.out, task.columns)) {
+  } else if (has_vector_rows<T>(task.dense, task.columns) &&
+             has_vector_rows<T>(task.out, task.columns)) {
     launch_rows<T, kPerVector<T>>(stream, task);
   } else {
     launch_rows<T, 1>(stream, task);

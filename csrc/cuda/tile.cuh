@@ -61,8 +61,9 @@ class Tile {
   // Calls store(row, column, sum) for the first a.size rows and b.size columns, with neighbouring
   // threads on neighbouring rows if `rows_are_adjacent`, and else on columns.
   template <class Offsets, class Store>
-  static __device__ void multiply(TileOperand<T> a, TileOperand<T> b, int64_t depth, const Offsets& offsets,
-                                  bool rows_are_adjacent, const Store& store) {
+  static __device__ void multiply(TileOperand<T> a, TileOperand<T> b, int64_t depth,
+                                  const Offsets& offsets, bool rows_are_adjacent,
+                                  const Store& store) {
     Shared& shared = *reinterpret_cast<Shared*>(sparse_ext_shared);
     const int thread = static_cast<int>(threadIdx.x);
     std::conditional_t<kTensorCores, FragmentSums, RegisterSums> sums;
@@ -92,13 +93,16 @@ class Tile {
  private:
   // Threads follow the axis that is contiguous. What lies outside the operand is zero.
   template <int kSize>
-  static __device__ void stage(TileOperand<T> from, const DepthOffsets* offsets, int64_t DepthOffsets::*which, int steps,
+  static __device__ void stage(TileOperand<T> from, const DepthOffsets* offsets,
+                               int64_t DepthOffsets::*which, int steps,
                                Staged (&to)[kStep][kSize + kPadding]) {
 #pragma unroll 4
     for (int i = static_cast<int>(threadIdx.x); i < kStep * kSize; i += kBlockThreads) {
       const int free = from.stride == 1 ? i % kSize : i / kStep;
       const int k = from.stride == 1 ? i / kSize : i % kStep;
-      to[k][free] = k < steps && free < from.size ? static_cast<Staged>(from.data[offsets[k].*which + free * from.stride]) : Staged{};
+      to[k][free] = k < steps && free < from.size
+                        ? static_cast<Staged>(from.data[offsets[k].*which + free * from.stride])
+                        : Staged{};
     }
   }
 
@@ -113,7 +117,8 @@ class Tile {
       for (int k = 0; k < kStep; ++k) {
         SPARSE_UNROLL
         for (int i = 0; i < 8; ++i) {
-          at[i / 4][i % 4] += shared.a[k][row + i / 4 * (kRows / 2)] * shared.b[k][column + i % 4 * (kColumns / 4)];
+          at[i / 4][i % 4] +=
+              shared.a[k][row + i / 4 * (kRows / 2)] * shared.b[k][column + i % 4 * (kColumns / 4)];
         }
       }
     }
@@ -141,14 +146,17 @@ class Tile {
       for (int k = 0; k < kStep; k += kFragment) {
         wmma::fragment<wmma::matrix_a, kFragment, kFragment, kFragment, Native, wmma::col_major> a;
         wmma::fragment<wmma::matrix_b, kFragment, kFragment, kFragment, Native, wmma::row_major> b;
-        wmma::load_matrix_sync(a, reinterpret_cast<const Native*>(&shared.a[k][row]), kRows + kPadding);
-        wmma::load_matrix_sync(b, reinterpret_cast<const Native*>(&shared.b[k][column]), kColumns + kPadding);
+        wmma::load_matrix_sync(a, reinterpret_cast<const Native*>(&shared.a[k][row]),
+                               kRows + kPadding);
+        wmma::load_matrix_sync(b, reinterpret_cast<const Native*>(&shared.b[k][column]),
+                               kColumns + kPadding);
         wmma::mma_sync(sums, a, b, sums);
       }
     }
 
     __device__ void store(Shared& shared) const {
-      nvcuda::wmma::store_matrix_sync(&shared.out[row][column], sums, kColumns + 4, nvcuda::wmma::mem_row_major);
+      nvcuda::wmma::store_matrix_sync(&shared.out[row][column], sums, kColumns + 4,
+                                      nvcuda::wmma::mem_row_major);
     }
   };
 };
@@ -157,7 +165,8 @@ class Tile {
 template <class T, int kRows, int kColumns, bool kTensorCores>
 Launch one_tile_each(Stream stream, int64_t count) {
   using Plain = Tile<T, kRows, kColumns, false>;
-  constexpr size_t kBytes = larger(sizeof(typename Plain::Shared), sizeof(typename Tile<T, kRows, kColumns, kTensorCores>::Shared));
+  constexpr size_t kBytes = larger(sizeof(typename Plain::Shared),
+                                   sizeof(typename Tile<T, kRows, kColumns, kTensorCores>::Shared));
   static_assert(kBytes <= 48 * 1024, "more shared memory needs an opt-in");
   return {stream, count, Plain::kBlockThreads, kBytes};
 }

@@ -10,12 +10,14 @@ namespace sparse_ext {
 namespace {
 
 // int32 indices stay so where a result of at most `nse` entries fits.
-ScalarType index_dtype_for(const Sparse& input, const Format& format, const c10::SymInt& nse, OptionalDtype requested) {
+ScalarType index_dtype_for(const Sparse& input, const Format& format, const c10::SymInt& nse,
+                           OptionalDtype requested) {
   if (requested) {
     return *requested;
   }
-  const bool is_narrow = std::all_of(input.indices.begin(), input.indices.end(),
-                                     [](const Tensor& index) { return index.scalar_type() == at::kInt; });
+  const bool is_narrow =
+      std::all_of(input.indices.begin(), input.indices.end(),
+                  [](const Tensor& index) { return index.scalar_type() == at::kInt; });
   const bool fits = is_narrow && !format.is_coo() && format.width() <= INT32_MAX &&
                     (format.matrices() * format.lines() * format.width() <= INT32_MAX ||
                      TORCH_GUARD_OR_TRUE(nse.sym_le(INT32_MAX)));
@@ -23,19 +25,23 @@ ScalarType index_dtype_for(const Sparse& input, const Format& format, const c10:
 }
 
 Sparse with_index_dtype(Sparse sparse, ScalarType dtype) {
-  SPARSE_CHECK(dtype == at::kLong || dtype == at::kInt, "expected index_dtype to be int32 or int64, got ", dtype);
+  SPARSE_CHECK(dtype == at::kLong || dtype == at::kInt,
+               "expected index_dtype to be int32 or int64, got ", dtype);
   if (sparse.indices[0].scalar_type() != dtype) {
-    SPARSE_CHECK(dtype == at::kLong || (sparse.format.width() <= INT32_MAX && TORCH_GUARD_OR_TRUE(sparse.nse().sym_le(INT32_MAX))),
-                 "index_dtype int32 cannot index shape ", IntArrayRef(sparse.format.shape), " with ", sparse.nse(), " entries; use int64");
+    SPARSE_CHECK(dtype == at::kLong || (sparse.format.width() <= INT32_MAX &&
+                                        TORCH_GUARD_OR_TRUE(sparse.nse().sym_le(INT32_MAX))),
+                 "index_dtype int32 cannot index shape ", IntArrayRef(sparse.format.shape),
+                 " with ", sparse.nse(), " entries; use int64");
     for (Tensor& index : sparse.indices) {
-      index = index.to(dtype);
+      index = index.to(dtype, /*non_blocking=*/false, /*copy=*/false, at::MemoryFormat::Contiguous);
     }
     sparse.owns_indices = true;
   }
   return sparse;
 }
 
-Sparse from_parts(Tensor values, const Tensor& compressed, const Tensor& plain, const Format& format, OptionalInt largest) {
+Sparse from_parts(Tensor values, const Tensor& compressed, const Tensor& plain,
+                  const Format& format, OptionalInt largest) {
   Sparse sparse{std::move(values), {compressed, plain}, format, largest, /*owns_indices=*/true};
   if (format.is_coo()) {
     sparse.indices = {plain};
@@ -45,11 +51,14 @@ Sparse from_parts(Tensor values, const Tensor& compressed, const Tensor& plain, 
 
 // `like` has no elements. The result's values stay connected to it, so that backward works.
 Sparse without_entries(const Tensor& like, const Format& format, ScalarType index_dtype) {
-  const auto zeros = [&](IntArrayRef shape) { return like.new_zeros(shape, like.options().dtype(at::kLong)); };
+  const auto zeros = [&](IntArrayRef shape) {
+    return like.new_zeros(shape, like.options().dtype(at::kLong));
+  };
   const Tensor values = like.reshape(format.values_shape(0));
-  return with_index_dtype(format.is_coo() ? from_parts(values, {}, zeros({format.sparse_dim(), 0}), format, 0)
-                                          : from_parts(values, zeros({format.offset_count()}), zeros({0}), format, 0),
-                          index_dtype);
+  return with_index_dtype(
+      format.is_coo() ? from_parts(values, {}, zeros({format.sparse_dim(), 0}), format, 0)
+                      : from_parts(values, zeros({format.offset_count()}), zeros({0}), format, 0),
+      index_dtype);
 }
 
 bool has_same_indices(const Sparse& input, const Format& to) {
@@ -64,7 +73,8 @@ bool has_same_indices(const Sparse& input, const Format& to) {
 
 // Whether `dims` leaves alone all dimensions after the batch.
 bool permutes_batch_only(const Format& format, IntArrayRef dims) {
-  for (auto dim = static_cast<int64_t>(format.batch_shape().size()); dim < std::ssize(dims); ++dim) {
+  for (auto dim = static_cast<int64_t>(format.batch_shape().size()); dim < std::ssize(dims);
+       ++dim) {
     if (dims[dim] != dim) {
       return false;
     }
@@ -74,13 +84,15 @@ bool permutes_batch_only(const Format& format, IntArrayRef dims) {
 
 bool moves_whole_blocks(const Format& from, const Format& to, IntArrayRef dims) {
   return from.is_blocked() && to.is_blocked() && from.entry_shape() == to.entry_shape() &&
-         from.rows() == to.rows() && from.columns() == to.columns() && permutes_batch_only(from, dims);
+         from.rows() == to.rows() && from.columns() == to.columns() &&
+         permutes_batch_only(from, dims);
 }
 
 // Known where every matrix keeps its own values, and gains none.
 OptionalInt largest_after(const Sparse& input, const Format& to, IntArrayRef dims) {
   const Format& from = input.format;
-  if (!input.largest || from.is_coo() || to.is_coo() || from.matrices() != to.matrices() || !permutes_batch_only(from, dims)) {
+  if (!input.largest || from.is_coo() || to.is_coo() || from.matrices() != to.matrices() ||
+      !permutes_batch_only(from, dims)) {
     return std::nullopt;
   }
   return *input.largest * from.entry_size() / to.entry_size();
@@ -88,22 +100,26 @@ OptionalInt largest_after(const Sparse& input, const Format& to, IntArrayRef dim
 
 }  // namespace
 
-Sparse rearranged(const Sparse& input, const Format& to, IntArrayRef permutation, OptionalDtype index_dtype) {
+Sparse rearranged(const Sparse& input, const Format& to, IntArrayRef permutation,
+                  OptionalDtype index_dtype) {
   const Format& from = input.format;
-  const IntArrayRef dims = std::is_sorted(permutation.begin(), permutation.end()) ? IntArrayRef{} : permutation;
+  const IntArrayRef dims =
+      std::is_sorted(permutation.begin(), permutation.end()) ? IntArrayRef{} : permutation;
   if (to.numel() == 0) {
     input.check_contents();
     return without_entries(input.values, to, index_dtype_for(input, to, 0, index_dtype));
   }
   if (dims.empty() && has_same_indices(input, to)) {
     input.check_contents();
-    return with_index_dtype({as_rows(input.values, input.nse(), to.entry_shape()), input.indices, to,
-                             largest_after(input, to, dims), input.owns_indices},
+    return with_index_dtype({as_rows(input.values, input.nse(), to.entry_shape()), input.indices,
+                             to, largest_after(input, to, dims), input.owns_indices},
                             index_dtype_for(input, to, input.nse(), index_dtype));
   }
   if (moves_whole_blocks(from, to, dims)) {
-    const DimVector grid_dims = dims.empty() ? DimVector() : joined(dims, {from.dim(), from.dim() + 1});
-    Sparse result = rearranged({input.values, input.indices, from.grid(), input.largest}, to.grid(), grid_dims, index_dtype);
+    const DimVector grid_dims =
+        dims.empty() ? DimVector() : joined(dims, {from.dim(), from.dim() + 1});
+    Sparse result = rearranged({input.values, input.indices, from.grid(), input.largest}, to.grid(),
+                               grid_dims, index_dtype);
     result.format = to;
     return result;
   }
@@ -113,22 +129,28 @@ Sparse rearranged(const Sparse& input, const Format& to, IntArrayRef permutation
   const c10::SymInt units = input.nse() * (from.entry_size() / unit);
   const ScalarType dtype = index_dtype_for(input, to, units, index_dtype);
   if (move.keeps_order()) {
-    const auto [compressed, plain] = call::reindex(input.indices, from.encode(), to.encode(), dims, dtype);
-    return from_parts(as_rows(input.values, units, to.entry_shape()), compressed, plain, to, largest_after(input, to, dims));
+    const auto [compressed, plain] =
+        call::reindex(input.indices, from.encode(), to.encode(), dims, dtype);
+    return from_parts(as_rows(input.values, units, to.entry_shape()), compressed, plain, to,
+                      largest_after(input, to, dims));
   }
   const bool merge = !from.coalesced || unit != to.entry_size();
   const auto [values, compressed, plain, source, target, largest] =
-      call::rearrange(input.values, input.indices, from.encode(), to.encode(), dims, unit, merge, /*with_maps=*/false, dtype);
-  Sparse result = from_parts(values, compressed, plain, to, merge ? std::nullopt : largest_after(input, to, dims));
+      call::rearrange(input.values, input.indices, from.encode(), to.encode(), dims, unit, merge,
+                      /*with_maps=*/false, dtype);
+  Sparse result = from_parts(values, compressed, plain, to,
+                             merge ? std::nullopt : largest_after(input, to, dims));
   result.format.coalesced = true;
-  if (merge && !largest.key_set().has(c10::DispatchKey::Python) && largest.is_cpu()) {  // Unless traced.
+  if (merge && !largest.key_set().has(c10::DispatchKey::Python) &&
+      largest.is_cpu()) {  // Unless traced.
     result.largest = *largest.const_data_ptr<int64_t>();
   }
   return result;
 }
 
 Sparse converted(const Sparse& input, const Request& request) {
-  return rearranged(input, requested_format(input.format.shape, request, &input.format), {}, request.index_dtype);
+  return rearranged(input, requested_format(input.format.shape, request, &input.format), {},
+                    request.index_dtype);
 }
 
 Sparse coalesced(const Sparse& input) {
@@ -148,12 +170,16 @@ Sparse padded(const Sparse& input, OptionalInt nse, OptionalDtype index_dtype) {
   if (largest && result.largest == largest && *largest * matrices == total) {
     return result;
   }
-  const int64_t most = std::clamp<int64_t>(result.largest.value_or(total), 0, format.lines() * format.width()) * matrices;
-  const auto [compressed, plain, target] = call::pad(input.indices, format.encode(), result.largest,
-                                                     index_dtype_for(input, format, most, std::nullopt));
+  const int64_t most =
+      std::clamp<int64_t>(result.largest.value_or(total), 0, format.lines() * format.width()) *
+      matrices;
+  const auto [compressed, plain, target] =
+      call::pad(input.indices, format.encode(), result.largest,
+                index_dtype_for(input, format, most, std::nullopt));
   const int64_t size = plain.size(0);
-  result = from_parts(size == total ? input.values : call::merge_values(input.values, std::nullopt, target, size),
-                      compressed, plain, format, matrices == 0 ? result.largest : size / matrices);
+  result = from_parts(
+      size == total ? input.values : call::merge_values(input.values, std::nullopt, target, size),
+      compressed, plain, format, matrices == 0 ? result.largest : size / matrices);
   return with_index_dtype(result, index_dtype_for(input, format, size, index_dtype));
 }
 
@@ -168,16 +194,23 @@ Sparse from_strided(const Tensor& dense, const Request& request, bool pads, Opti
   if (format.is_coo()) {
     const DimVector ones(std::max<int64_t>(2 - format.sparse_dim(), 0), 1);
     const Tensor matrices = dense.view(joined(ones, format.shape));
-    return rearranged(from_strided(matrices, {.layout = Layout::SparseCsr, .dense_dim = format.dense_dim}, /*pads=*/false), format);
+    return rearranged(
+        from_strided(matrices, {.layout = Layout::SparseCsr, .dense_dim = format.dense_dim},
+                     /*pads=*/false),
+        format);
   }
-  const auto [values, compressed, plain, is_stored] = call::compress(dense, format.encode(), pads, nse, index_dtype);
-  return from_parts(values, compressed, plain, format, pads ? OptionalInt(plain.size(0) / format.matrices()) : std::nullopt);
+  const auto [values, compressed, plain, is_stored] =
+      call::compress(dense, format.encode(), pads, nse, index_dtype);
+  return from_parts(values, compressed, plain, format,
+                    pads ? OptionalInt(plain.size(0) / format.matrices()) : std::nullopt);
 }
 
-Sparse summed_triplets(const Tensor& values, at::TensorList indices, IntArrayRef size, const Request& request) {
+Sparse summed_triplets(const Tensor& values, at::TensorList indices, IntArrayRef size,
+                       const Request& request) {
   check_strided("values", values);
   SPARSE_CHECK(values.dim() > 0 && values.dim() - 1 <= std::ssize(size),
-               "expected values of shape (n, *dense dimensions) for size ", size, ", got ", values.sym_sizes());
+               "expected values of shape (n, *dense dimensions) for size ", size, ", got ",
+               values.sym_sizes());
   Format triplets{Layout::Sparse, DimVector(size), values.dim() - 1};
   triplets.coalesced = false;
   const Sparse input{values, {indices.begin(), indices.end()}, triplets.check()};

@@ -51,7 +51,9 @@ SymDimVector with_matrix(c10::SymIntArrayRef batch, const SymInt& rows, const Sy
 }
 
 Tensor expanded_to(const Tensor& matrices, c10::SymIntArrayRef batch) {
-  return batch_of(matrices) == batch ? matrices : matrices.expand_symint(with_matrix(batch, matrices.sym_size(-2), matrices.sym_size(-1)));
+  return batch_of(matrices) == batch ? matrices
+                                     : matrices.expand_symint(with_matrix(
+                                           batch, matrices.sym_size(-2), matrices.sym_size(-1)));
 }
 
 Tensor with_flat_batch(const Tensor& matrices) {
@@ -61,7 +63,8 @@ Tensor with_flat_batch(const Tensor& matrices) {
 // a @ dense, or with `flips` dense @ a^T, for a `dense` that has the result's batch shape.
 Tensor multiply_batch(const Sparse& a, const Tensor& dense, bool flips) {
   const auto multiply = [&](const Tensor& flat) {
-    const Tensor out = call::spmm(a.values, a.indices, a.format.encode(), flips ? flat.mT() : flat, flips);
+    const Tensor out =
+        call::spmm(a.values, a.indices, a.format.encode(), flips ? flat.mT() : flat, flips);
     return flips ? out.mT() : out;
   };
   if (flips && a.format.matrices() == 1) {  // All rows of the batch are one matrix.
@@ -94,48 +97,61 @@ Tensor multiply_batch(const Sparse& a, const Tensor& dense, bool flips) {
 }  // namespace
 
 Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left) {
-  check_strided("the other operand", dense);
+  check_strided("the other operand", dense, sparse.values);
   const auto shapes = [&] {
     return sparse_is_left ? c10::str(IntArrayRef(sparse.format.shape), " and ", dense.sym_sizes())
                           : c10::str(dense.sym_sizes(), " and ", IntArrayRef(sparse.format.shape));
   };
-  SPARSE_CHECK(sparse.format.dim() > 0 && dense.dim() > 0, "expected a and b with at least one dimension, got shapes ", shapes());
+  SPARSE_CHECK(sparse.format.dim() > 0 && dense.dim() > 0,
+               "expected a and b with at least one dimension, got shapes ", shapes());
   const bool sparse_is_vector = sparse.format.dim() == 1;
-  const int64_t sparse_dim = sparse_is_left ? -2 : -1;  // Where each operand's free dimension ends up.
+  const int64_t sparse_dim =
+      sparse_is_left ? -2 : -1;  // Where each operand's free dimension ends up.
   const int64_t dense_dim = sparse_is_left ? -1 : -2;
   const Tensor matrices = dense.dim() == 1 ? dense.unsqueeze(dense_dim) : dense;
   Sparse a = as_matrices(sparse, !sparse_is_left);
   if (!sparse_is_left && !sparse_is_vector) {
     a = a.transposed();
   }
-  SPARSE_CHECK(matrices.sym_size(sparse_dim) == a.format.columns(), "expected a and b with equal inner sizes, got shapes ", shapes());
-  const auto batch = broadcast(c10::fromIntArrayRefSlow(a.format.batch_shape()), batch_of(matrices));
-  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ", shapes());
+  SPARSE_CHECK(matrices.sym_size(sparse_dim) == a.format.columns(),
+               "expected a and b with equal inner sizes, got shapes ", shapes());
+  const auto batch =
+      broadcast(c10::fromIntArrayRefSlow(a.format.batch_shape()), batch_of(matrices));
+  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ",
+               shapes());
   const Tensor out = multiply_batch(a, expanded_to(matrices, *batch), !sparse_is_left);
   if (sparse_is_vector && dense.dim() == 1) {
-    return out.view({});
+    return out.squeeze();
   }
-  return sparse_is_vector ? out.squeeze(sparse_dim) : dense.dim() == 1 ? out.squeeze(dense_dim) : out;
+  return sparse_is_vector   ? out.squeeze(sparse_dim)
+         : dense.dim() == 1 ? out.squeeze(dense_dim)
+                            : out;
 }
 
-Sparse sampled_product(const Tensor& x, const Tensor& y, const Sparse& mask, const at::Scalar& scale, const at::Scalar& fill) {
-  check_strided("x", x);
-  check_strided("y", y);
+Sparse sampled_product(const Tensor& x, const Tensor& y, const Sparse& mask,
+                       const at::Scalar& scale, const at::Scalar& fill) {
+  check_strided("x", x, mask.values);
+  check_strided("y", y, mask.values);
   const IntArrayRef shape = mask.format.shape;
-  SPARSE_CHECK(x.dim() >= 2 && y.dim() >= 2 && shape.size() >= 2 && x.sym_size(-1) == y.sym_size(-2) &&
-                   x.sym_size(-2) == shape[shape.size() - 2] && y.sym_size(-1) == shape.back(),
+  SPARSE_CHECK(x.dim() >= 2 && y.dim() >= 2 && shape.size() >= 2 &&
+                   x.sym_size(-1) == y.sym_size(-2) && x.sym_size(-2) == shape[shape.size() - 2] &&
+                   y.sym_size(-1) == shape.back(),
                "expected x, y and mask of shapes (..., m, k), (..., k, n) and (..., m, n), got ",
                x.sym_sizes(), ", ", y.sym_sizes(), " and ", shape);
   auto batch = broadcast(batch_of(x), batch_of(y));
-  batch = batch ? broadcast(*batch, c10::fromIntArrayRefSlow(shape.slice(0, shape.size() - 2))) : batch;
+  batch =
+      batch ? broadcast(*batch, c10::fromIntArrayRefSlow(shape.slice(0, shape.size() - 2))) : batch;
   SPARSE_CHECK(batch.has_value(), "expected x, y and mask whose batches broadcast, got shapes ",
                x.sym_sizes(), ", ", y.sym_sizes(), " and ", shape);
 
-  const Sparse pattern = expanded(as_matrices(mask.with_values(mask.values.detach()), /*prefers_columns=*/false), concrete(*batch));
+  const Sparse pattern =
+      expanded(as_matrices(mask.with_values(mask.values.detach()), /*prefers_columns=*/false),
+               concrete(*batch));
   const bool is_bool = mask.values.scalar_type() == at::kBool;
   const Sparse result = pattern.with_values(
-      call::sddmm(with_flat_batch(expanded_to(x, *batch)), with_flat_batch(expanded_to(y, *batch)), pattern.indices,
-                  pattern.format.encode(), is_bool ? std::optional(pattern.values) : std::nullopt, scale, fill));
+      call::sddmm(with_flat_batch(expanded_to(x, *batch)), with_flat_batch(expanded_to(y, *batch)),
+                  pattern.indices, pattern.format.encode(),
+                  is_bool ? std::optional(pattern.values) : std::nullopt, scale, fill));
   Format format = mask.format;
   format.shape = pattern.format.shape;
   format.coalesced = true;

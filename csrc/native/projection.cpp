@@ -21,8 +21,9 @@ struct SortedUnits {
 
 SortedUnits sorted_units(const Sparse& input, int64_t unit) {
   const Format flat{Layout::Sparse, {input.format.numel() / unit, unit}, 1};
-  const auto result = call::rearrange(input.values, input.indices, input.format.encode(), flat.encode(), {}, unit,
-                                      /*merge=*/false, /*with_maps=*/true, at::kLong);
+  const auto result =
+      call::rearrange(input.values, input.indices, input.format.encode(), flat.encode(), {}, unit,
+                      /*merge=*/false, /*with_maps=*/true, at::kLong);
   return {std::get<0>(result), std::get<2>(result)[0], std::get<3>(result)};
 }
 
@@ -41,6 +42,7 @@ int64_t contiguous_unit(const Format& format) {
 Tensor values_at(const Sparse& source, const Sparse& pattern) {
   const DimVector shape = pattern.format.values_shape(pattern.indices.back().size(-1));
   if (product(shape) == 0) {
+    source.check_contents();
     return source.values.slice(0, 0, 0).reshape(shape);
   }
   const int64_t unit = std::gcd(contiguous_unit(source.format), contiguous_unit(pattern.format));
@@ -52,7 +54,9 @@ Tensor values_at(const Sparse& source, const Sparse& pattern) {
   const Tensor misses = wanted.positions.index_select(0, place) != given.positions;
   const Tensor matched = at::arange(place.size(0), place.options()).masked_fill(misses, -1);
   const Tensor sums = call::merge_values(given.values, matched, place, count);
-  return call::spread_values(sums, wanted.order, at::searchsorted(wanted.positions, wanted.positions), count).view(shape);
+  return call::spread_values(sums, wanted.order,
+                             at::searchsorted(wanted.positions, wanted.positions), count)
+      .view(shape);
 }
 
 Sparse without_repeats(const Sparse& input) {
@@ -62,7 +66,8 @@ Sparse without_repeats(const Sparse& input) {
   const SortedUnits sorted = sorted_units(pattern_of(input), input.format.entry_size());
   const Tensor is_first = at::searchsorted(sorted.positions, sorted.positions) ==
                           at::arange(sorted.order.size(0), sorted.order.options());
-  return input.with_values(kept(input.values, call::spread_values(is_first, sorted.order, std::nullopt, input.nse())));
+  return input.with_values(
+      kept(input.values, call::spread_values(is_first, sorted.order, std::nullopt, input.nse())));
 }
 
 }  // namespace sparse_ext

@@ -15,7 +15,8 @@ DimVector inferred_shape(IntArrayRef shape, const Format& input) {
   const auto unknown = std::find(result.begin(), result.end(), -1);
   if (unknown != result.end()) {
     *unknown = 1;
-    SPARSE_CHECK(std::count(result.begin(), result.end(), -1) == 0, "expected at most one -1 in shape, got ", shape);
+    SPARSE_CHECK(std::count(result.begin(), result.end(), -1) == 0,
+                 "expected at most one -1 in shape, got ", shape);
   }
   const int64_t known = Format{Layout::Sparse, result}.check().numel();
   if (unknown != result.end()) {
@@ -33,7 +34,9 @@ int64_t dense_dim_after_reshape(const Format& input, IntArrayRef shape, int64_t 
   const int64_t dense_size = input.dense_size();
   const auto merit = [&](int64_t count) {
     const int64_t size = product(shape.slice(shape.size() - count));
-    const int64_t fit = size == dense_size ? INT64_MAX : size > 0 && dense_size % size == 0 ? size : -1;
+    const int64_t fit = size == dense_size                   ? INT64_MAX
+                        : size > 0 && dense_size % size == 0 ? size
+                                                             : -1;
     return std::pair(fit, -std::abs(count - input.dense_dim));
   };
   int64_t best = 0;
@@ -79,7 +82,8 @@ Sparse reshaped(const Sparse& input, IntArrayRef requested_shape, const Request&
   Request complete = request;
   const bool is_coo = request.layout.value_or(input.format.layout) == Layout::Sparse;
   if (!request.dense_dim) {
-    complete.dense_dim = dense_dim_after_reshape(input.format, shape, std::ssize(shape) - (is_coo ? 0 : 2));
+    complete.dense_dim =
+        dense_dim_after_reshape(input.format, shape, std::ssize(shape) - (is_coo ? 0 : 2));
   }
   Format format = requested_format(shape, complete, &input.format);
   format.coalesced = !is_coo || input.format.coalesced;
@@ -88,22 +92,28 @@ Sparse reshaped(const Sparse& input, IntArrayRef requested_shape, const Request&
 
 Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
   const int64_t rank = original.format.dim();
-  SPARSE_CHECK(std::ssize(requested_dims) == rank, "expected dims to list all ", rank, " dimensions, got ", requested_dims);
+  SPARSE_CHECK(std::ssize(requested_dims) == rank, "expected dims to list all ", rank,
+               " dimensions, got ", requested_dims);
   DimVector dims;
   for (const int64_t requested : requested_dims) {
     const int64_t dim = wrapped_dim("dims", requested, rank);
-    SPARSE_CHECK(std::count(dims.begin(), dims.end(), dim) == 0, "expected dims without repeats, got ", requested_dims);
+    SPARSE_CHECK(std::count(dims.begin(), dims.end(), dim) == 0,
+                 "expected dims without repeats, got ", requested_dims);
     dims.push_back(dim);
   }
   Sparse input = with_dense_dims_in_order(original, dims);
   Format format = input.format;
   format.shape = selected(input.format.shape, dims);
   const int64_t first_dense = input.format.sparse_dim();
-  format.dense_dim = std::find_if(dims.rbegin(), dims.rend(), [&](int64_t dim) { return dim < first_dense; }) - dims.rbegin();
+  format.dense_dim =
+      std::find_if(dims.rbegin(), dims.rend(), [&](int64_t dim) { return dim < first_dense; }) -
+      dims.rbegin();
   if (!format.is_coo()) {
     // A dimension takes its side of the block along, so that no zeros are added.
     const auto side = [&](int64_t dim) {
-      return dim == first_dense - 2 ? input.format.block_rows : dim == first_dense - 1 ? input.format.block_columns : 1;
+      return dim == first_dense - 2   ? input.format.block_rows
+             : dim == first_dense - 1 ? input.format.block_columns
+                                      : 1;
     };
     int64_t& row = dims[format.sparse_dim() - 2];
     int64_t& column = dims[format.sparse_dim() - 1];
@@ -125,14 +135,17 @@ Sparse stacked(c10::ArrayRef<Sparse> inputs) {
   c10::SymInt total = 0;
   bool is_narrow = true;
   for (const Sparse& input : inputs) {
-    SPARSE_CHECK(input.values.dtype() == first.values.dtype() && input.values.device() == first.values.device(),
+    SPARSE_CHECK(input.values.dtype() == first.values.dtype() &&
+                     input.values.device() == first.values.device(),
                  "expected matrices of one dtype and device, got ", first.values.dtype(), " on ",
-                 first.values.device(), " and ", input.values.dtype(), " on ", input.values.device());
+                 first.values.device(), " and ", input.values.dtype(), " on ",
+                 input.values.device());
     parts.push_back(rearranged(input, format));
     total += parts.back().nse();
     is_narrow = is_narrow && parts.back().indices[0].scalar_type() == at::kInt;
   }
-  const ScalarType dtype = is_narrow && TORCH_GUARD_OR_TRUE(total.sym_le(INT32_MAX)) ? at::kInt : at::kLong;
+  const ScalarType dtype =
+      is_narrow && TORCH_GUARD_OR_TRUE(total.sym_le(INT32_MAX)) ? at::kInt : at::kLong;
   std::vector<Tensor> values;
   std::vector<Tensor> offsets{first.values.new_zeros({1}, first.values.options().dtype(dtype))};
   std::vector<Tensor> plain;
@@ -144,7 +157,11 @@ Sparse stacked(c10::ArrayRef<Sparse> inputs) {
     before += part.nse();
   }
   format.shape.insert(format.shape.begin(), std::ssize(inputs));
-  return {at::cat(values), {at::cat(offsets), at::cat(plain)}, format.check(), std::nullopt, /*owns_indices=*/true};
+  return {at::cat(values),
+          {at::cat(offsets), at::cat(plain)},
+          format.check(),
+          std::nullopt,
+          /*owns_indices=*/true};
 }
 
 Sparse expanded(const Sparse& input, IntArrayRef batch_shape) {
@@ -155,10 +172,12 @@ Sparse expanded(const Sparse& input, IntArrayRef batch_shape) {
     return {input.values, input.indices, result, input.largest, input.owns_indices};
   }
   // Copies of the whole batch are laid end to end, and then permuted to where they belong.
-  const DimVector own = joined(DimVector(batch_shape.size() - format.batch_shape().size(), 1), format.batch_shape());
+  const DimVector own =
+      joined(DimVector(batch_shape.size() - format.batch_shape().size(), 1), format.batch_shape());
   DimVector order(result.dim());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_partition(order.begin(), order.begin() + std::ssize(own), [&](int64_t dim) { return own[dim] == 1; });
+  std::stable_partition(order.begin(), order.begin() + std::ssize(own),
+                        [&](int64_t dim) { return own[dim] == 1; });
   Format tiled = result;
   tiled.shape = selected(result.shape, order);
   DimVector dims(order.size());
@@ -170,12 +189,17 @@ Sparse expanded(const Sparse& input, IntArrayRef batch_shape) {
   const int64_t copies = result.matrices() / format.matrices();
   const bool fits = TORCH_GUARD_OR_TRUE((input.nse() * copies).sym_le(INT32_MAX));
   const Tensor offsets = fits ? input.indices[0] : input.indices[0].to(at::kLong);
-  const Tensor before = at::arange(copies, offsets.options()).unsqueeze(1) * at::Scalar(input.nse());
-  const auto repeated = [&](const Tensor& t) { return t.repeat(joined({copies}, DimVector(t.dim() - 1, 1))); };
+  const Tensor before =
+      at::arange(copies, offsets.options()).unsqueeze(1) * at::Scalar(input.nse());
+  const auto repeated = [&](const Tensor& t) {
+    return t.repeat(joined({copies}, DimVector(t.dim() - 1, 1)));
+  };
   return rearranged({repeated(input.values),
                      {at::cat({offsets.slice(0, 0, 1), (offsets.slice(0, 1) + before).flatten()}),
                       repeated(input.indices[1].to(offsets.dtype()))},
-                     tiled, input.largest, /*owns_indices=*/true},
+                     tiled,
+                     input.largest,
+                     /*owns_indices=*/true},
                     result, dims);
 }
 

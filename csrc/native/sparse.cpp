@@ -9,20 +9,20 @@ namespace sparse_ext {
 const Sparse& Sparse::check() const {
   check_strided("values", values);
   const DimVector entry = format.entry_shape();
-  SPARSE_CHECK(values.dim() > 0 && IntArrayRef(concrete(values.sym_sizes().slice(1))) == IntArrayRef(entry),
-               "expected values of shape (nse, *", IntArrayRef(entry), ") for shape ",
-               IntArrayRef(format.shape), ", got ", values.sym_sizes());
+  SPARSE_CHECK(
+      values.dim() > 0 && IntArrayRef(concrete(values.sym_sizes().slice(1))) == IntArrayRef(entry),
+      "expected values of shape (nse, *", IntArrayRef(entry), ") for shape ",
+      IntArrayRef(format.shape), ", got ", values.sym_sizes());
   SPARSE_CHECK(!indices.empty(), "expected at least one index tensor, got none");
   for (const Tensor& index : indices) {
-    check_strided("indices", index);
-    SPARSE_CHECK(index.device() == values.device(), "expected values and indices on one device, got ",
-                 values.device(), " and ", index.device());
+    check_strided("indices", index, values);
     SPARSE_CHECK(index.scalar_type() == at::kInt || index.scalar_type() == at::kLong,
                  "expected indices to be int32 or int64, got ", index.scalar_type());
   }
   const Tensor& last = indices.back();
   SPARSE_CHECK(last.dim() > 0 && last.sym_size(-1).sym_eq(nse()).expect_true(__FILE__, __LINE__),
-               "expected as many indices as values (", nse(), "), got indices of shape ", last.sym_sizes());
+               "expected as many indices as values (", nse(), "), got indices of shape ",
+               last.sym_sizes());
   return *this;
 }
 
@@ -31,7 +31,8 @@ void Sparse::check_contents() const {
 }
 
 Sparse Sparse::transposed() const {
-  return {format.is_blocked() ? values.transpose(1, 2) : values, indices, format.transposed(), largest, owns_indices};
+  return {format.is_blocked() ? values.transpose(1, 2) : values, indices, format.transposed(),
+          largest, owns_indices};
 }
 
 DimVector concrete(c10::SymIntArrayRef sizes) {
@@ -43,8 +44,9 @@ DimVector concrete(c10::SymIntArrayRef sizes) {
 }
 
 int64_t wrapped_dim(const char* argument, int64_t dim, int64_t rank) {
-  TORCH_CHECK_INDEX(dim >= -rank && dim < rank, "sparse_ext::", OperatorName::current(), ": expected ",
-                    argument, " in the range [", -rank, ", ", rank - 1, "], got ", dim);
+  TORCH_CHECK_INDEX(dim >= -rank && dim < rank, "sparse_ext::", OperatorName::current(),
+                    ": expected ", argument, " in the range [", -rank, ", ", rank - 1, "], got ",
+                    dim);
   return dim < 0 ? dim + rank : dim;
 }
 
@@ -55,6 +57,12 @@ void check_strided(const char* argument, const Tensor& tensor) {
                " with layout ", tensor.layout());
 }
 
+void check_strided(const char* argument, const Tensor& tensor, const Tensor& companion) {
+  check_strided(argument, tensor);
+  SPARSE_CHECK(tensor.device() == companion.device(), "expected ", argument, " on ",
+               companion.device(), ", got it on ", tensor.device());
+}
+
 Format requested_format(IntArrayRef shape, const Request& request, const Format* input) {
   Format format{request.layout ? *request.layout : input->layout, DimVector(shape)};
   if (request.dense_dim) {
@@ -63,12 +71,15 @@ Format requested_format(IntArrayRef shape, const Request& request, const Format*
     format.dense_dim = std::min(input->dense_dim, format.dim() - (format.is_coo() ? 0 : 2));
   }
   if (request.blocksize) {
-    SPARSE_CHECK(format.is_blocked(), "layout ", format.layout, " takes no blocksize, got ", *request.blocksize);
-    SPARSE_CHECK(request.blocksize->size() == 2, "expected blocksize to be an int or a pair, got ", *request.blocksize);
+    SPARSE_CHECK(format.is_blocked(), "layout ", format.layout, " takes no blocksize, got ",
+                 *request.blocksize);
+    SPARSE_CHECK(request.blocksize->size() == 2, "expected blocksize to be an int or a pair, got ",
+                 *request.blocksize);
     format.block_rows = request.blocksize->front();
     format.block_columns = request.blocksize->back();
   } else if (format.is_blocked()) {
-    SPARSE_CHECK(input != nullptr && input->is_blocked(), "layout ", format.layout, " needs a blocksize, got none");
+    SPARSE_CHECK(input != nullptr && input->is_blocked(), "layout ", format.layout,
+                 " needs a blocksize, got none");
     format.check();
     format.block_rows = std::gcd(input->block_rows, format.rows());
     format.block_columns = std::gcd(input->block_columns, format.columns());

@@ -24,7 +24,9 @@ struct Sparse {
   bool owns_indices = false;           // Whether no other tensor has these indices.
 
   c10::SymInt nse() const { return values.sym_size(0); }
-  Sparse with_values(Tensor other) const { return {std::move(other), indices, format, largest, owns_indices}; }
+  Sparse with_values(Tensor other) const {
+    return {std::move(other), indices, format, largest, owns_indices};
+  }
   // Checks that the arrays' shapes and devices agree. Their contents are not read.
   const Sparse& check() const;
   void check_contents() const;
@@ -44,17 +46,23 @@ struct Request {
 DimVector concrete(c10::SymIntArrayRef sizes);
 int64_t wrapped_dim(const char* argument, int64_t dim, int64_t rank);
 void check_strided(const char* argument, const Tensor& tensor);
+// Also that it is on the device of `companion`: one meta tensor would silently make a meta result.
+void check_strided(const char* argument, const Tensor& tensor, const Tensor& companion);
 // `input` gives the defaults. It is null for a strided one, which needs a layout and any blocksize.
 Format requested_format(IntArrayRef shape, const Request& request, const Format* input);
 
 // conversion.cpp
-Sparse rearranged(const Sparse& input, const Format& format, IntArrayRef dims = {}, OptionalDtype index_dtype = std::nullopt);
+Sparse rearranged(const Sparse& input, const Format& format, IntArrayRef dims = {},
+                  OptionalDtype index_dtype = std::nullopt);
 Sparse converted(const Sparse& input, const Request& request);
 Sparse coalesced(const Sparse& input);
 // Every matrix gets `nse` entries, or else the largest NSE.
-Sparse padded(const Sparse& input, OptionalInt nse = std::nullopt, OptionalDtype index_dtype = std::nullopt);
-Sparse from_strided(const Tensor& dense, const Request& request, bool pads, OptionalInt nse = std::nullopt);
-Sparse summed_triplets(const Tensor& values, at::TensorList indices, IntArrayRef size, const Request& request);
+Sparse padded(const Sparse& input, OptionalInt nse = std::nullopt,
+              OptionalDtype index_dtype = std::nullopt);
+Sparse from_strided(const Tensor& dense, const Request& request, bool pads,
+                    OptionalInt nse = std::nullopt);
+Sparse summed_triplets(const Tensor& values, at::TensorList indices, IntArrayRef size,
+                       const Request& request);
 Tensor to_strided(const Sparse& input);
 
 // shapes.cpp
@@ -73,7 +81,8 @@ Sparse without_repeats(const Sparse& input);
 
 // products.cpp and softmax.cpp
 Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left);
-Sparse sampled_product(const Tensor& x, const Tensor& y, const Sparse& mask, const at::Scalar& scale, const at::Scalar& fill);
+Sparse sampled_product(const Tensor& x, const Tensor& y, const Sparse& mask,
+                       const at::Scalar& scale, const at::Scalar& fill);
 Sparse softmaxed(const Sparse& input, int64_t dim);
 
 }  // namespace sparse_ext

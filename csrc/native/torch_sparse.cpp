@@ -37,7 +37,8 @@ Tensor alias(const Tensor& data, const Tensor& owner) {
 
 Sparse coo_arrays(const Tensor& tensor) {
   const at::SparseTensorImpl& impl = coo_impl(tensor);
-  const Format format{Layout::Sparse, DimVector(tensor.sizes()), impl.dense_dim(), 1, 1, impl.coalesced()};
+  const Format format{Layout::Sparse,  DimVector(tensor.sizes()), impl.dense_dim(), 1, 1,
+                      impl.coalesced()};
   return {alias(impl.values(), tensor), {alias(impl.indices(), tensor)}, format.check()};
 }
 
@@ -48,9 +49,12 @@ Sparse compressed_arrays(const Tensor& tensor) {
   const int64_t batch_dims = plain.dim() - 1;
   const int64_t block_dims = is_blocked(tensor.layout()) ? 2 : 0;
   Format format{tensor.layout(), DimVector(tensor.sizes()), tensor.dim() - batch_dims - 2};
-  SPARSE_CHECK(batch_dims >= 0 && format.dense_dim >= 0 && values.dim() == plain.dim() + block_dims + format.dense_dim &&
-                   values.sizes().slice(0, plain.dim()) == plain.sizes() && plain.sizes().slice(0, batch_dims) == format.batch_shape(),
-               "expected plain_indices of shape (*batch, nse) and values of shape (*batch, nse, ...) for shape ",
+  SPARSE_CHECK(batch_dims >= 0 && format.dense_dim >= 0 &&
+                   values.dim() == plain.dim() + block_dims + format.dense_dim &&
+                   values.sizes().slice(0, plain.dim()) == plain.sizes() &&
+                   plain.sizes().slice(0, batch_dims) == format.batch_shape(),
+               "expected plain_indices of shape (*batch, nse) and values of shape (*batch, nse, "
+               "...) for shape ",
                tensor.sizes(), ", got ", plain.sizes(), " and ", values.sizes());
   if (block_dims > 0) {
     format.block_rows = values.size(plain.dim());
@@ -59,10 +63,18 @@ Sparse compressed_arrays(const Tensor& tensor) {
   format.check();
   const int64_t nse = plain.size(-1);
   if (batch_dims == 0) {
-    return {alias(values, tensor), {alias(impl.compressed_indices(), tensor), alias(plain, tensor)}, format, nse};
+    return {alias(values, tensor),
+            {alias(impl.compressed_indices(), tensor), alias(plain, tensor)},
+            format,
+            nse};
   }
-  const auto flat = [&](const Tensor& array) { return alias(array.tensor_data().flatten(0, batch_dims), tensor); };
-  return {flat(values), {call::stack_offsets(impl.compressed_indices(), format.encode(), nse), flat(plain)}, format, nse};
+  const auto flat = [&](const Tensor& array) {
+    return alias(array.tensor_data().flatten(0, batch_dims), tensor);
+  };
+  return {flat(values),
+          {call::stack_offsets(impl.compressed_indices(), format.encode(), nse), flat(plain)},
+          format,
+          nse};
 }
 
 // torch changes a sparse tensor's indices in place (zero_, add_, copy_), so they are never shared.
@@ -76,13 +88,16 @@ Tensor assemble(const Sparse& sparse) {
   const Below below;
   Tensor result;
   if (format.is_coo()) {
-    result = at::_sparse_coo_tensor_unsafe(own(sparse.indices[0]), values, format.shape, options, format.coalesced);
+    result = at::_sparse_coo_tensor_unsafe(own(sparse.indices[0]), values, format.shape, options,
+                                           format.coalesced);
   } else if (format.batch_shape().empty()) {
-    result = at::_sparse_compressed_tensor_unsafe(own(sparse.indices[0]), own(sparse.indices[1]), values.contiguous(), format.shape, options);
+    result = at::_sparse_compressed_tensor_unsafe(own(sparse.indices[0]), own(sparse.indices[1]),
+                                                  values.contiguous(), format.shape, options);
   } else {
     const DimVector slots = joined(format.batch_shape(), {*sparse.largest});
     result = at::_sparse_compressed_tensor_unsafe(
-        call::split_offsets(sparse.indices[0], format.encode(), *sparse.largest), own(sparse.indices[1]).view(slots),
+        call::split_offsets(sparse.indices[0], format.encode(), *sparse.largest),
+        own(sparse.indices[1]).view(slots),
         values.contiguous().view(joined(slots, format.entry_shape())), format.shape, options);
   }
   if (!result.is_inference() && !values.is_inference()) {
@@ -130,7 +145,8 @@ struct Pack : Function<Pack> {
 
 // Whether a hook, retain_grad() or autograd.grad() wants the gradient that reaches this node.
 bool is_observed(Node& node) {
-  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() || !node.post_hooks().empty()) {
+  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+      !node.pre_hooks().empty() || !node.post_hooks().empty()) {
     return true;
   }
   const auto* plan = torch::autograd::get_current_graph_task_exec_info();
@@ -139,13 +155,15 @@ bool is_observed(Node& node) {
 
 // torch adds COO tensors of most dtypes, but CSR ones only where its BLAS library does.
 bool accumulates_as_csr(const Format& format, const Tensor& values) {
-  return format.layout == Layout::SparseCsr && format.dim() == 2 && !c10::isReducedFloatingType(c10::toRealValueType(values.scalar_type()));
+  return format.layout == Layout::SparseCsr && format.dim() == 2 &&
+         !c10::isReducedFloatingType(c10::toRealValueType(values.scalar_type()));
 }
 
 // A sparse tensor to its values. If Pack made it, the gradient goes straight to the values that it
 // was made of (`origin`): that needs no sparse tensor, and strided gradients always add up.
 struct Unpack : Function<Unpack> {
-  static Tensor forward(AutogradContext* ctx, const Tensor&, const std::optional<Tensor>& origin, const Sparse& arrays) {
+  static Tensor forward(AutogradContext* ctx, const Tensor&, const std::optional<Tensor>& origin,
+                        const Sparse& arrays) {
     save(ctx, {}, {arrays.indices, arrays.format.encode()});
     ctx->saved_data["has_origin"] = origin.has_value();
     ctx->set_materialize_grads(false);
@@ -164,7 +182,9 @@ struct Unpack : Function<Unpack> {
     // Repeats of a position each have its whole gradient, which a sparse tensor would add up.
     const Sparse grad = without_repeats(saved_pattern(saved, grads[0]));
     // retain_grad() fails on a CSR gradient.
-    const bool keeps_layout = grad.format.is_coo() || (accumulates_as_csr(grad.format, grad.values) && producer.retains_grad_hooks().empty());
+    const bool keeps_layout =
+        grad.format.is_coo() ||
+        (accumulates_as_csr(grad.format, grad.values) && producer.retains_grad_hooks().empty());
     return {packed(keeps_layout ? grad : converted(grad, {.layout = Layout::Sparse})), {}, {}};
   }
 };
@@ -184,10 +204,13 @@ std::optional<Tensor> origin_of(const Tensor& tensor, const Tensor& values) {
 
 Sparse unpacked(const char* argument, const Tensor& tensor) {
   SPARSE_CHECK(tensor.defined(), "expected ", argument, " to be a sparse tensor, got None");
-  SPARSE_CHECK(is_sparse(tensor), "expected ", argument, " to be a sparse tensor, got layout ", tensor.layout());
-  SPARSE_CHECK(tensor.key_set().has_any(c10::DispatchKeySet({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr})) &&
+  SPARSE_CHECK(is_sparse(tensor), "expected ", argument, " to be a sparse tensor, got layout ",
+               tensor.layout());
+  SPARSE_CHECK(tensor.key_set().has_any(
+                   c10::DispatchKeySet({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr})) &&
                    !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks),
-               "expected ", argument, " to be a plain sparse tensor, got a traced or wrapped one; use RaggedSparse");
+               "expected ", argument,
+               " to be a plain sparse tensor, got a traced or wrapped one; use RaggedSparse");
   Sparse sparse = tensor.is_sparse() ? coo_arrays(tensor) : compressed_arrays(tensor);
   sparse.check();
   if (is_tracked(tensor)) {
@@ -211,10 +234,11 @@ void watch_values(const Tensor& result, const Tensor& sparse) {
     }
     const c10::VariableVersion counter = variable::version_counter(watched);
     result.register_hook([counter, expected = counter.current_version()](const Tensor&) {
-      TORCH_CHECK(counter.current_version() == expected,
-                  "one of the variables needed for gradient computation has been modified by an inplace "
-                  "operation: the values of a sparse operand are at version ", counter.current_version(),
-                  "; expected version ", expected, " instead.");
+      TORCH_CHECK(
+          counter.current_version() == expected,
+          "one of the variables needed for gradient computation has been modified by an inplace "
+          "operation: the values of a sparse operand are at version ",
+          counter.current_version(), "; expected version ", expected, " instead.");
     });
   }
 }

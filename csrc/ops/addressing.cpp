@@ -16,7 +16,8 @@ Axes& Axes::add(int64_t size, int64_t stride) {
   if (size == 1) {
     return *this;
   }
-  if (!axes_.empty() && !__builtin_mul_overflow(size, stride, &extent) && axes_.back().second == extent) {
+  if (!axes_.empty() && !__builtin_mul_overflow(size, stride, &extent) &&
+      axes_.back().second == extent) {
     axes_.back() = {axes_.back().first * size, stride};
   } else {
     axes_.emplace_back(size, stride);
@@ -71,7 +72,9 @@ IndexMap Axes::map() const {
 
 Addressing::Addressing(const Format& format, IntArrayRef strides, int64_t element_size) {
   // A dimension of size 1 may have any stride.
-  const auto stride = [&](int64_t dim) { return format.shape[dim] > 1 ? strides[dim] * element_size : 0; };
+  const auto stride = [&](int64_t dim) {
+    return format.shape[dim] > 1 ? strides[dim] * element_size : 0;
+  };
   const int64_t sparse_dim = format.sparse_dim();
   for (int64_t dim = 0; dim < sparse_dim; ++dim) {
     if (format.is_coo()) {
@@ -81,14 +84,17 @@ Addressing::Addressing(const Format& format, IntArrayRef strides, int64_t elemen
     }
   }
   if (!format.is_coo()) {
-    line_stride = format.rows() > format.block_rows ? stride(sparse_dim - 2) * format.block_rows : 0;
-    plain_stride = format.columns() > format.block_columns ? stride(sparse_dim - 1) * format.block_columns : 0;
+    line_stride =
+        format.rows() > format.block_rows ? stride(sparse_dim - 2) * format.block_rows : 0;
+    plain_stride =
+        format.columns() > format.block_columns ? stride(sparse_dim - 1) * format.block_columns : 0;
     if (format.is_column_major()) {
       std::swap(line_stride, plain_stride);
     }
     line = batch;
     line.add(format.lines(), line_stride);
-    inner.add(format.block_rows, stride(sparse_dim - 2)).add(format.block_columns, stride(sparse_dim - 1));
+    inner.add(format.block_rows, stride(sparse_dim - 2))
+        .add(format.block_columns, stride(sparse_dim - 1));
   }
   for (int64_t dim = sparse_dim; dim < format.dim(); ++dim) {
     inner.add(format.shape[dim], stride(dim));
@@ -99,19 +105,23 @@ Addressing::Addressing(const Format& format, IntArrayRef strides, int64_t elemen
 int64_t Addressing::unit() const {
   int64_t unit = std::gcd(std::gcd(inner.run(), inner.common_stride()), plain_stride);
   unit = line.run() != 1 ? 1 : std::gcd(unit, line.common_stride());
-  return std::accumulate(coo.begin(), coo.end(), unit, [](int64_t a, int64_t b) { return std::gcd(a, b); });
+  return std::accumulate(coo.begin(), coo.end(), unit,
+                         [](int64_t a, int64_t b) { return std::gcd(a, b); });
 }
 
-Rearrangement Rearrangement::decode(IntArrayRef from, IntArrayRef to, IntArrayRef dims, int64_t unit) {
+Rearrangement Rearrangement::decode(IntArrayRef from, IntArrayRef to, IntArrayRef dims,
+                                    int64_t unit) {
   Rearrangement move{Format::decode(from), Format::decode(to), DimVector(dims)};
   DimVector in_order(move.from.dim());
   std::iota(in_order.begin(), in_order.end(), 0);
-  SPARSE_CHECK(dims.empty() || std::is_permutation(dims.begin(), dims.end(), in_order.begin(), in_order.end()),
+  SPARSE_CHECK(dims.empty() ||
+                   std::is_permutation(dims.begin(), dims.end(), in_order.begin(), in_order.end()),
                "expected dims to be a permutation of ", move.from.dim(), " dimensions, got ", dims);
   SPARSE_CHECK(move.from.numel() == move.to.numel() && move.to.numel() > 0,
                "expected two formats with the same, positive number of elements, got shapes ",
                IntArrayRef(move.from.shape), " and ", IntArrayRef(move.to.shape));
-  SPARSE_CHECK(unit > 0 && move.unit() % unit == 0, "expected unit to divide ", move.unit(), ", got ", unit);
+  SPARSE_CHECK(unit > 0 && move.unit() % unit == 0, "expected unit to divide ", move.unit(),
+               ", got ", unit);
   return move;
 }
 
@@ -152,7 +162,8 @@ bool Rearrangement::keeps_order() const {
     return false;
   }
   return (to.is_coo() && !to.coalesced) ||
-         (std::is_sorted(dims.begin(), dims.end()) && from.is_in_row_major_order() && to.is_in_row_major_order());
+         (std::is_sorted(dims.begin(), dims.end()) && from.is_in_row_major_order() &&
+          to.is_in_row_major_order());
 }
 
 }  // namespace sparse_ext

@@ -20,10 +20,12 @@ using OptionalTensor = std::optional<Tensor>;
 // Checks a pattern's contents, and that a coalesced COO one is sorted.
 void check_pattern(TensorList indices, IntArrayRef format);
 
-// Strided to (values, compressed, plain, is_stored). With `padded`, every matrix gets `nse` entries,
-// or else the largest NSE, and is_stored is false for the fillers; without, is_stored is empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef format, bool padded,
-                                                    std::optional<int64_t> nse, ScalarType index_dtype);
+// Strided to (values, compressed, plain, is_stored). With `padded`, every matrix gets `nse`
+// entries, or else the largest NSE, and is_stored is false for the fillers; without, is_stored is
+// empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef format,
+                                                    bool padded, std::optional<int64_t> nse,
+                                                    ScalarType index_dtype);
 
 // Adjoint to each other. scatter_dense needs a coalesced pattern.
 Tensor scatter_dense(const Tensor& values, TensorList indices, IntArrayRef format);
@@ -44,8 +46,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rearrange(
 // Over rows, into `size` rows of zeros: out[target[i]] += values[source[i]], and its adjoint
 // out[source[i]] = values[target[i]]. A missing map is 0, 1, 2, ... and a negative source is
 // skipped. merge_values needs targets that never fall; spread_values, sources that never repeat.
-Tensor merge_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size);
-Tensor spread_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size);
+Tensor merge_values(const Tensor& values, const OptionalTensor& source,
+                    const OptionalTensor& target, c10::SymInt size);
+Tensor spread_values(const Tensor& values, const OptionalTensor& source,
+                     const OptionalTensor& target, c10::SymInt size);
 
 // The (compressed, plain) with `nse`, or the largest NSE, in every matrix, and each entry's place.
 std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef format,
@@ -59,7 +63,8 @@ Tensor split_offsets(const Tensor& stacked, IntArrayRef format, int64_t nse);
 Tensor read_offsets(const Tensor& compressed, int64_t first, int64_t last);
 
 // out[b] = A[b % matrices] @ dense[b], column-major in memory if asked.
-Tensor spmm(const Tensor& values, TensorList indices, IntArrayRef format, const Tensor& dense, bool column_major_out);
+Tensor spmm(const Tensor& values, TensorList indices, IntArrayRef format, const Tensor& dense,
+            bool column_major_out);
 
 // The values of scale * (x[b] @ y[b]) at matrix b's entries, and `fill` where `keep` is false.
 // BSC blocks come out column-major.
@@ -74,21 +79,34 @@ Tensor row_sum(const Tensor& values, const Tensor& compressed);  // At every pla
 }  // namespace sparse_ext::ops
 
 // X(name, schema) for each of the above. Its registered name has a leading underscore.
-#define SPARSE_COMPONENTS(X) \
-  X(check_pattern, "(Tensor[] indices, int[] format) -> ()") \
-  X(compress, "(Tensor dense, int[] format, bool padded, int? nse, ScalarType index_dtype) -> (Tensor, Tensor, Tensor, Tensor)") \
-  X(scatter_dense, "(Tensor values, Tensor[] indices, int[] format) -> Tensor") \
-  X(gather_dense, "(Tensor dense, Tensor[] indices, int[] format) -> Tensor") \
-  X(reindex, "(Tensor[] indices, int[] format, int[] new_format, int[] dims, ScalarType index_dtype) -> (Tensor, Tensor)") \
-  X(rearrange, "(Tensor values, Tensor[] indices, int[] format, int[] new_format, int[] dims, int unit, bool merge, bool with_maps, ScalarType index_dtype) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)") \
-  X(merge_values, "(Tensor values, Tensor? source, Tensor? target, SymInt size) -> Tensor") \
-  X(spread_values, "(Tensor values, Tensor? source, Tensor? target, SymInt size) -> Tensor") \
-  X(pad, "(Tensor[] indices, int[] format, int? nse, ScalarType index_dtype) -> (Tensor, Tensor, Tensor)") \
-  X(stack_offsets, "(Tensor batched, int[] format, int nse) -> Tensor") \
-  X(split_offsets, "(Tensor stacked, int[] format, int nse) -> Tensor") \
-  X(read_offsets, "(Tensor compressed, int first, int last) -> Tensor") \
-  X(spmm, "(Tensor values, Tensor[] indices, int[] format, Tensor dense, bool column_major_out) -> Tensor") \
-  X(sddmm, "(Tensor x, Tensor y, Tensor[] indices, int[] format, Tensor? keep, Scalar scale, Scalar fill) -> Tensor") \
-  X(row_softmax, "(Tensor values, Tensor compressed) -> Tensor") \
-  X(row_softmax_backward, "(Tensor grad, Tensor output, Tensor compressed) -> Tensor") \
+#define SPARSE_COMPONENTS(X)                                                                     \
+  X(check_pattern, "(Tensor[] indices, int[] format) -> ()")                                     \
+  X(compress,                                                                                    \
+    "(Tensor dense, int[] format, bool padded, int? nse, ScalarType index_dtype) -> (Tensor, "   \
+    "Tensor, Tensor, Tensor)")                                                                   \
+  X(scatter_dense, "(Tensor values, Tensor[] indices, int[] format) -> Tensor")                  \
+  X(gather_dense, "(Tensor dense, Tensor[] indices, int[] format) -> Tensor")                    \
+  X(reindex,                                                                                     \
+    "(Tensor[] indices, int[] format, int[] new_format, int[] dims, ScalarType index_dtype) -> " \
+    "(Tensor, Tensor)")                                                                          \
+  X(rearrange,                                                                                   \
+    "(Tensor values, Tensor[] indices, int[] format, int[] new_format, int[] dims, int unit, "   \
+    "bool merge, bool with_maps, ScalarType index_dtype) -> (Tensor, Tensor, Tensor, Tensor, "   \
+    "Tensor, Tensor)")                                                                           \
+  X(merge_values, "(Tensor values, Tensor? source, Tensor? target, SymInt size) -> Tensor")      \
+  X(spread_values, "(Tensor values, Tensor? source, Tensor? target, SymInt size) -> Tensor")     \
+  X(pad,                                                                                         \
+    "(Tensor[] indices, int[] format, int? nse, ScalarType index_dtype) -> (Tensor, Tensor, "    \
+    "Tensor)")                                                                                   \
+  X(stack_offsets, "(Tensor batched, int[] format, int nse) -> Tensor")                          \
+  X(split_offsets, "(Tensor stacked, int[] format, int nse) -> Tensor")                          \
+  X(read_offsets, "(Tensor compressed, int first, int last) -> Tensor")                          \
+  X(spmm,                                                                                        \
+    "(Tensor values, Tensor[] indices, int[] format, Tensor dense, bool column_major_out) -> "   \
+    "Tensor")                                                                                    \
+  X(sddmm,                                                                                       \
+    "(Tensor x, Tensor y, Tensor[] indices, int[] format, Tensor? keep, Scalar scale, Scalar "   \
+    "fill) -> Tensor")                                                                           \
+  X(row_softmax, "(Tensor values, Tensor compressed) -> Tensor")                                 \
+  X(row_softmax_backward, "(Tensor grad, Tensor output, Tensor compressed) -> Tensor")           \
   X(row_sum, "(Tensor values, Tensor compressed) -> Tensor")

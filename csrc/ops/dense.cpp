@@ -8,12 +8,20 @@ namespace {
 // The bits that make an element nonzero: all but the sign, where the dtype has a negative zero.
 uint64_t nonzero_bits(ScalarType dtype) {
   switch (c10::toRealValueType(dtype)) {
-    case at::kDouble: return 0x7fffffffffffffff;
-    case at::kFloat: return 0x7fffffff7fffffff;
-    case at::kHalf: case at::kBFloat16: return 0x7fff7fff7fff7fff;
-    case at::kFloat8_e4m3fn: case at::kFloat8_e5m2: return 0x7f7f7f7f7f7f7f7f;
-    case ScalarType::Float4_e2m1fn_x2: return 0x7777777777777777;
-    default: return ~uint64_t{0};
+    case at::kDouble:
+      return 0x7fffffffffffffff;
+    case at::kFloat:
+      return 0x7fffffff7fffffff;
+    case at::kHalf:
+    case at::kBFloat16:
+      return 0x7fff7fff7fff7fff;
+    case at::kFloat8_e4m3fn:
+    case at::kFloat8_e5m2:
+      return 0x7f7f7f7f7f7f7f7f;
+    case ScalarType::Float4_e2m1fn_x2:
+      return 0x7777777777777777;
+    default:
+      return ~uint64_t{0};
   }
 }
 
@@ -50,19 +58,21 @@ BlockGrid block_grid(const Tensor& dense, const Format& format) {
 
 // Calls kernel(placement, word bytes) for the words that `values` shares with `dense`.
 template <class Kernel>
-void with_words(const Pattern& pattern, const Format& format, const Tensor& values, const Tensor& dense,
-                const Kernel& kernel) {
+void with_words(const Pattern& pattern, const Format& format, const Tensor& values,
+                const Tensor& dense, const Kernel& kernel) {
   if (values.numel() > 0) {
     const Addressing bytes(format, dense.strides(), dense.element_size());
-    const int word = widest_word(address_of(bytes_of(dense)) | address_of(bytes_of(values)) | bytes.unit());
+    const int word =
+        widest_word(address_of(bytes_of(dense)) | address_of(bytes_of(values)) | bytes.unit());
     kernel(pattern.placement(bytes, word), word);
   }
 }
 
 }  // namespace
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef code, bool padded,
-                                                    std::optional<int64_t> nse, ScalarType index_dtype) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef code,
+                                                    bool padded, std::optional<int64_t> nse,
+                                                    ScalarType index_dtype) {
   const Device device("_compress", dense);
   const Format format = Format::decode(code);
   check_dense(device, dense, format);
@@ -72,8 +82,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArra
   NewPattern out(device, format, index_dtype);
   if (dense.numel() == 0) {
     out.allocate(0);
-    return {device.empty(format.values_shape(0), dense.scalar_type()), out.compressed.zero_(), out.plain,
-            device.empty({0}, at::kBool)};
+    return {device.empty(format.values_shape(0), dense.scalar_type()), out.compressed.zero_(),
+            out.plain, device.empty({0}, at::kBool)};
   }
 
   const Tensor input = aligned(dense);
@@ -83,7 +93,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArra
   const int64_t per_matrix = grid.lines * layout.segments;
   const Tensor bits = device.empty({layout.words}, at::kUInt64);
   const Tensor starts = device.zeros({grid.matrices * per_matrix + 1});
-  device.run(kernels.mark, grid, bits.mutable_data_ptr<uint64_t>(), starts.mutable_data_ptr<int64_t>() + 1);
+  device.run(kernels.mark, grid, bits.mutable_data_ptr<uint64_t>(),
+             starts.mutable_data_ptr<int64_t>() + 1);
   device.inclusive_scan(starts);
 
   const Sizes sizes = nse ? Sizes{0, *nse} : measure(device, starts, grid.matrices, per_matrix);
@@ -91,11 +102,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArra
   out.allocate(total);
   const Tensor values = device.empty(format.values_shape(total), dense.scalar_type());
   const Tensor is_stored = device.empty({padded ? total : 0}, at::kBool);
-  device.run(device.kernels().patterns.write_offsets, index_array(starts), layout.segments, padded, out.view());
+  device.run(device.kernels().patterns.write_offsets, index_array(starts), layout.segments, padded,
+             out.view());
   if (total > 0) {
-    device.run(kernels.fill, grid,
-               FillTask{bits.const_data_ptr<uint64_t>(), starts.const_data_ptr<int64_t>(), out.view(),
-                        mutable_bytes_of(values), padded ? is_stored.mutable_data_ptr<bool>() : nullptr});
+    device.run(
+        kernels.fill, grid,
+        FillTask{bits.const_data_ptr<uint64_t>(), starts.const_data_ptr<int64_t>(), out.view(),
+                 mutable_bytes_of(values), padded ? is_stored.mutable_data_ptr<bool>() : nullptr});
   }
   return {values, out.compressed, out.plain, is_stored};
 }

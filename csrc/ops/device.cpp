@@ -16,10 +16,11 @@ std::atomic<const Backend*> cpu_substitute = nullptr;
 
 const Backend& backend_for(c10::Device device) {
   if (device.is_cuda()) {
-    SPARSE_CHECK(cuda_backend() != nullptr,
-                 "got a CUDA tensor, but this build has no CUDA kernels (build_info() says why). "
-                 "With an nvcc that matches torch, rebuild by running, in the source folder: "
-                 "SPARSE_EXT_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .");
+    SPARSE_CHECK(
+        cuda_backend() != nullptr,
+        "got a CUDA tensor, but this build has no CUDA kernels (build_info() says why). "
+        "With an nvcc that matches torch, rebuild by running, in the source folder: "
+        "SPARSE_EXT_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .");
     return *cuda_backend();
   }
   SPARSE_CHECK(device.is_cpu(), "expected CPU or CUDA tensors, got one on ", device);
@@ -52,7 +53,8 @@ struct LargeAllocator final : c10::Allocator {
 Tensor empty_on_cpu(at::IntArrayRef sizes, ScalarType dtype) {
   static LargeAllocator large;
   const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
-  return at::detail::empty_generic(sizes, bytes >= cpu::kLargeAllocation ? &large : c10::GetCPUAllocator(),
+  return at::detail::empty_generic(sizes,
+                                   bytes >= cpu::kLargeAllocation ? &large : c10::GetCPUAllocator(),
                                    c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
 }
 
@@ -64,23 +66,44 @@ void sparse_ext_substitute_cpu_backend(const Backend* backend) {
 
 Element element_of(ScalarType dtype) {
   switch (dtype) {
-    case at::kFloat: return Element::Float;
-    case at::kDouble: return Element::Double;
-    case at::kHalf: return Element::Half;
-    case at::kBFloat16: return Element::BFloat16;
-    case at::kComplexHalf: return Element::ComplexHalf;
-    case at::kComplexFloat: return Element::ComplexFloat;
-    case at::kComplexDouble: return Element::ComplexDouble;
-    case at::kByte: case at::kChar: return Element::Int8;
-    case at::kShort: case at::kUInt16: return Element::Int16;
-    case at::kInt: case at::kUInt32: return Element::Int32;
-    case at::kLong: case at::kUInt64: return Element::Int64;
-    case at::kBool: return Element::Bool;
-    case at::kFloat8_e4m3fn: return Element::Float8E4M3;
-    case at::kFloat8_e5m2: return Element::Float8E5M2;
-    case at::kFloat8_e4m3fnuz: return Element::Float8E4M3Fnuz;
-    case at::kFloat8_e5m2fnuz: return Element::Float8E5M2Fnuz;
-    default: return Element::Opaque;
+    case at::kFloat:
+      return Element::Float;
+    case at::kDouble:
+      return Element::Double;
+    case at::kHalf:
+      return Element::Half;
+    case at::kBFloat16:
+      return Element::BFloat16;
+    case at::kComplexHalf:
+      return Element::ComplexHalf;
+    case at::kComplexFloat:
+      return Element::ComplexFloat;
+    case at::kComplexDouble:
+      return Element::ComplexDouble;
+    case at::kByte:
+    case at::kChar:
+      return Element::Int8;
+    case at::kShort:
+    case at::kUInt16:
+      return Element::Int16;
+    case at::kInt:
+    case at::kUInt32:
+      return Element::Int32;
+    case at::kLong:
+    case at::kUInt64:
+      return Element::Int64;
+    case at::kBool:
+      return Element::Bool;
+    case at::kFloat8_e4m3fn:
+      return Element::Float8E4M3;
+    case at::kFloat8_e5m2:
+      return Element::Float8E5M2;
+    case at::kFloat8_e4m3fnuz:
+      return Element::Float8E4M3Fnuz;
+    case at::kFloat8_e5m2fnuz:
+      return Element::Float8E5M2Fnuz;
+    default:
+      return Element::Opaque;
   }
 }
 
@@ -89,11 +112,14 @@ Device::Device(const char* operator_name, const Tensor& input)
       device_(input.device()),
       backend_(backend_for(device_)),
       guard_(device_),
-      stream_(backend_.current_stream == nullptr ? nullptr : backend_.current_stream(device_.index())) {}
+      stream_(backend_.current_stream == nullptr ? nullptr
+                                                 : backend_.current_stream(device_.index())) {}
 
 void Device::check(const char* argument, const Tensor& tensor) const {
-  SPARSE_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "expected ", argument, " to be a strided tensor");
-  SPARSE_CHECK(tensor.device() == device_, "expected ", argument, " on ", device_, ", got it on ", tensor.device());
+  SPARSE_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "expected ", argument,
+               " to be a strided tensor");
+  SPARSE_CHECK(tensor.device() == device_, "expected ", argument, " on ", device_, ", got it on ",
+               tensor.device());
 }
 
 Tensor Device::empty(at::IntArrayRef sizes, ScalarType dtype) const {
@@ -122,12 +148,13 @@ void Device::inclusive_scan(const Tensor& counts) const {
 Tensor Device::sort(Tensor& keys, int64_t bound) const {
   if (kernels().shortcuts != nullptr) {
     Tensor order = empty(keys.sizes());
-    run(kernels().shortcuts->sort, keys.mutable_data_ptr<int64_t>(), order.mutable_data_ptr<int64_t>(),
-        keys.numel(), bound);
+    run(kernels().shortcuts->sort, keys.mutable_data_ptr<int64_t>(),
+        order.mutable_data_ptr<int64_t>(), keys.numel(), bound);
     return order;
   }
   // ATen's radix sort makes a pass for every byte of the dtype.
-  auto [sorted, order] = keys.to(bound <= INT32_MAX ? at::kInt : at::kLong).sort(/*stable=*/true, 0, false);
+  auto [sorted, order] =
+      keys.to(bound <= INT32_MAX ? at::kInt : at::kLong).sort(/*stable=*/true, 0, false);
   keys = sorted.to(at::kLong);
   return order;
 }

@@ -23,7 +23,9 @@ class Device {
 
   const Kernels& kernels() const { return *backend_.kernels; }
   Stream stream() const { return stream_; }
-  bool is_capturing() const { return backend_.is_capturing != nullptr && backend_.is_capturing(stream_); }
+  bool is_capturing() const {
+    return backend_.is_capturing != nullptr && backend_.is_capturing(stream_);
+  }
 
   template <class... Parameters, class... Arguments>
   void run(void (*kernel)(Stream, Parameters...), Arguments&&... arguments) const {

@@ -62,32 +62,38 @@ Format::Code Format::encode() const {
 Format Format::decode(IntArrayRef code) {
   SPARSE_CHECK(code.size() >= kHeader && code[0] >= 0 && code[0] < std::ssize(kLayouts),
                "expected format to be [layout, coalesced, block rows, block columns, dense_dim, "
-               "*shape], got ", code);
-  Format format{kLayouts[code[0]], DimVector(code.slice(kHeader)), code[4], code[2], code[3],
-                code[0] != 0 || code[1] != 0};
+               "*shape], got ",
+               code);
+  Format format{kLayouts[code[0]], DimVector(code.slice(kHeader)), code[4], code[2],
+                code[3],           code[0] != 0 || code[1] != 0};
   format.check();
   return format;
 }
 
 const Format& Format::check() const {
   const IntArrayRef sizes = shape;
-  SPARSE_CHECK(is_coo() || is_compressed(layout), "expected layout to be a sparse one, got ", layout);
-  SPARSE_CHECK(is_coo() || dim() >= 2, "a compressed layout needs at least 2 dimensions, got shape ",
-               sizes, "; pass layout=torch.sparse_coo");
+  SPARSE_CHECK(is_coo() || is_compressed(layout), "expected layout to be a sparse one, got ",
+               layout);
+  SPARSE_CHECK(is_coo() || dim() >= 2,
+               "a compressed layout needs at least 2 dimensions, got shape ", sizes,
+               "; pass layout=torch.sparse_coo");
   const int64_t most_dense = is_coo() ? dim() : dim() - 2;
-  SPARSE_CHECK(dense_dim >= 0 && dense_dim <= most_dense, "expected dense_dim from 0 to ", most_dense,
-               " for shape ", sizes, " and layout ", layout, ", got ", dense_dim);
-  SPARSE_CHECK(!is_coo() || sparse_dim() <= kMaxCooDims, "expected at most ", kMaxCooDims, " sparse dimensions for COO, got ", sparse_dim());
+  SPARSE_CHECK(dense_dim >= 0 && dense_dim <= most_dense, "expected dense_dim from 0 to ",
+               most_dense, " for shape ", sizes, " and layout ", layout, ", got ", dense_dim);
+  SPARSE_CHECK(!is_coo() || sparse_dim() <= kMaxCooDims, "expected at most ", kMaxCooDims,
+               " sparse dimensions for COO, got ", sparse_dim());
   SPARSE_CHECK(block_rows > 0 && block_columns > 0, "expected a positive blocksize, got (",
                block_rows, ", ", block_columns, ")");
   SPARSE_CHECK(is_blocked() || (block_rows == 1 && block_columns == 1), "layout ", layout,
                " takes no blocksize, got (", block_rows, ", ", block_columns, ")");
   int64_t cells = 1;
   for (int64_t d = 0; d < dim(); ++d) {
-    const int64_t block = d == sparse_dim() - 2 ? block_rows : d == sparse_dim() - 1 ? block_columns : 1;
+    const int64_t block = d == sparse_dim() - 2   ? block_rows
+                          : d == sparse_dim() - 1 ? block_columns
+                                                  : 1;
     SPARSE_CHECK(shape[d] >= 0, "expected sizes that are not negative, got shape ", sizes);
-    SPARSE_CHECK(shape[d] % block == 0, "expected a blocksize that divides the matrix (", rows(), ", ",
-                 columns(), "), got (", block_rows, ", ", block_columns, ")");
+    SPARSE_CHECK(shape[d] % block == 0, "expected a blocksize that divides the matrix (", rows(),
+                 ", ", columns(), "), got (", block_rows, ", ", block_columns, ")");
     SPARSE_CHECK(!__builtin_mul_overflow(cells, std::max(shape[d], block), &cells),
                  "expected at most 2^63 - 1 cells, got shape ", sizes);
   }
@@ -95,7 +101,8 @@ const Format& Format::check() const {
 }
 
 DimVector Format::entry_shape() const {
-  return is_blocked() ? joined({block_rows, block_columns}, dense_shape()) : DimVector(dense_shape());
+  return is_blocked() ? joined({block_rows, block_columns}, dense_shape())
+                      : DimVector(dense_shape());
 }
 
 int64_t Format::offset_count() const {
@@ -117,7 +124,8 @@ Format Format::grid() const {
     return *this;
   }
   const DimVector blocks = joined(batch_shape(), {rows() / block_rows, columns() / block_columns});
-  return {compressed_layout(false, is_column_major()), joined(blocks, entry_shape()), dense_dim + 2};
+  return {compressed_layout(false, is_column_major()), joined(blocks, entry_shape()),
+          dense_dim + 2};
 }
 
 }  // namespace sparse_ext

@@ -61,8 +61,12 @@ struct Format {
   int64_t matrices() const { return product(batch_shape()); }
   int64_t rows() const { return shape[sparse_dim() - 2]; }
   int64_t columns() const { return shape[sparse_dim() - 1]; }
-  int64_t lines() const { return is_column_major() ? columns() / block_columns : rows() / block_rows; }
-  int64_t width() const { return is_column_major() ? rows() / block_rows : columns() / block_columns; }
+  int64_t lines() const {
+    return is_column_major() ? columns() / block_columns : rows() / block_rows;
+  }
+  int64_t width() const {
+    return is_column_major() ? rows() / block_rows : columns() / block_columns;
+  }
   int64_t offset_count() const;
   // The same indices with the matrix axes swapped: CSR becomes CSC.
   Format transposed() const;

@@ -13,7 +13,9 @@ namespace {
 template <auto kBody>
 constexpr const char* kName = nullptr;
 
-#define SPARSE_NAME(name, schema) template <> constexpr const char* kName<ops::name> = "sparse_ext::_" #name;
+#define SPARSE_NAME(name, schema) \
+  template <>                     \
+  constexpr const char* kName<ops::name> = "sparse_ext::_" #name;
 SPARSE_COMPONENTS(SPARSE_NAME)
 
 template <auto kBody>
@@ -22,21 +24,23 @@ struct Dispatched;
 template <class Result, class... Arguments, Result (*kBody)(Arguments...)>
 struct Dispatched<kBody> {
   static Result call(Arguments... arguments) {
-    static const auto handle =
-        c10::Dispatcher::singleton().findSchemaOrThrow(kName<kBody>, "").template typed<Result(Arguments...)>();
+    static const auto handle = c10::Dispatcher::singleton()
+                                   .findSchemaOrThrow(kName<kBody>, "")
+                                   .template typed<Result(Arguments...)>();
     return handle.call(std::forward<Arguments>(arguments)...);
   }
 };
 
 }  // namespace
 
-#define SPARSE_DEFINE_CALL(name, schema) decltype(ops::name)* const call::name = Dispatched<ops::name>::call;
+#define SPARSE_DEFINE_CALL(name, schema) \
+  decltype(ops::name)* const call::name = Dispatched<ops::name>::call;
 SPARSE_COMPONENTS(SPARSE_DEFINE_CALL)
 
 TORCH_LIBRARY(sparse_ext, m) {
-#define SPARSE_REGISTER(name, schema)                                          \
-  m.def("_" #name schema, {at::Tag::pt2_compliant_tag});                       \
-  m.impl("_" #name, c10::DispatchKey::CPU, TORCH_FN(ops::name));               \
+#define SPARSE_REGISTER(name, schema)                            \
+  m.def("_" #name schema, {at::Tag::pt2_compliant_tag});         \
+  m.impl("_" #name, c10::DispatchKey::CPU, TORCH_FN(ops::name)); \
   m.impl("_" #name, c10::DispatchKey::CUDA, TORCH_FN(ops::name));
   SPARSE_COMPONENTS(SPARSE_REGISTER)
   m.def("_instruction_set() -> str", [] { return std::string(cpu::instruction_set()); });

@@ -15,13 +15,15 @@ DimVector batched_shape(const Format& format) {
 Compressed equal_shares(const Tensor& stacked, const Format& format, int64_t nse) {
   check_padded_nse(format, nse);
   const int64_t total = format.matrices() * nse;
-  SPARSE_CHECK(stacked.scalar_type() == at::kLong || total <= INT32_MAX, "int32 indices cannot count ", total, " entries; use int64");
+  SPARSE_CHECK(stacked.scalar_type() == at::kLong || total <= INT32_MAX,
+               "int32 indices cannot count ", total, " entries; use int64");
   return {index_array(stacked), {}, format.matrices(), format.lines(), format.width(), total};
 }
 
 void check_offsets(const Tensor& offsets, IntArrayRef expected) {
   check_index_dtype("compressed_indices", offsets.scalar_type());
-  SPARSE_CHECK(offsets.sizes() == expected, "expected compressed_indices of shape ", expected, ", got ", offsets.sizes());
+  SPARSE_CHECK(offsets.sizes() == expected, "expected compressed_indices of shape ", expected,
+               ", got ", offsets.sizes());
 }
 
 }  // namespace
@@ -31,16 +33,19 @@ void check_pattern(TensorList indices, IntArrayRef code) {
   const Format format = Format::decode(code);
   const Pattern pattern(device, indices, format);
   if (format.is_coo()) {
-    device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(), format.coalesced);
+    device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(),
+               format.coalesced);
   }
 }
 
-std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef code, std::optional<int64_t> nse, ScalarType index_dtype) {
+std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef code,
+                                       std::optional<int64_t> nse, ScalarType index_dtype) {
   const Device device("_pad", first_index(indices));
   const Format format = Format::decode(code);
   const Pattern pattern(device, indices, format);
   const Compressed& in = pattern.compressed();
-  const int64_t share = nse ? *nse : measure(device, contiguous(indices[0]), in.matrices, in.lines).largest;
+  const int64_t share =
+      nse ? *nse : measure(device, contiguous(indices[0]), in.matrices, in.lines).largest;
   check_padded_nse(format, share);
   NewPattern out(device, format, index_dtype);
   out.allocate(share * in.matrices);
@@ -57,7 +62,8 @@ Tensor stack_offsets(const Tensor& batched, IntArrayRef code, int64_t nse) {
   check_offsets(batched, batched_shape(format));
   const Tensor input = contiguous(batched);
   Tensor stacked = device.zeros({format.offset_count()}, batched.scalar_type());
-  device.run(device.kernels().patterns.stack_offsets, index_array(input), equal_shares(stacked, format, nse));
+  device.run(device.kernels().patterns.stack_offsets, index_array(input),
+             equal_shares(stacked, format, nse));
   return stacked;
 }
 
@@ -68,7 +74,8 @@ Tensor split_offsets(const Tensor& stacked, IntArrayRef code, int64_t nse) {
   check_offsets(stacked, {format.offset_count()});
   const Tensor input = contiguous(stacked);
   Tensor batched = device.empty(shape, stacked.scalar_type());
-  device.run(device.kernels().patterns.split_offsets, equal_shares(input, format, nse), index_array(batched));
+  device.run(device.kernels().patterns.split_offsets, equal_shares(input, format, nse),
+             index_array(batched));
   return batched;
 }
 

@@ -8,10 +8,12 @@ const Tensor& first_index(at::TensorList indices) {
 }
 
 void check_index_dtype(const char* argument, ScalarType dtype) {
-  SPARSE_CHECK(dtype == at::kInt || dtype == at::kLong, "expected ", argument, " to be int32 or int64, got ", dtype);
+  SPARSE_CHECK(dtype == at::kInt || dtype == at::kLong, "expected ", argument,
+               " to be int32 or int64, got ", dtype);
 }
 
-Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format, bool checks_plain)
+Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format,
+                 bool checks_plain)
     : device_(device), format_(format) {
   for (const Tensor& index : indices) {
     device.check("indices", index);
@@ -28,27 +30,30 @@ Pattern::Pattern(const Device& device, at::TensorList indices, const Format& for
 }
 
 void Pattern::adopt_compressed(at::TensorList indices) {
-  SPARSE_CHECK(indices.size() == 2, "expected compressed_indices and plain_indices, got ", indices.size(), " tensors");
+  SPARSE_CHECK(indices.size() == 2, "expected compressed_indices and plain_indices, got ",
+               indices.size(), " tensors");
   const Tensor& offsets = indices[0];
   const Tensor& plain = indices[1];
   SPARSE_CHECK(offsets.dim() == 1 && offsets.size(0) == format_.offset_count(),
                "expected compressed_indices of shape [", format_.offset_count(), "] for shape ",
                IntArrayRef(format_.shape), ", got ", offsets.sizes());
-  SPARSE_CHECK(plain.dim() == 1, "expected plain_indices to be a vector, got shape ", plain.sizes());
+  SPARSE_CHECK(plain.dim() == 1, "expected plain_indices to be a vector, got shape ",
+               plain.sizes());
   SPARSE_CHECK(offsets.scalar_type() == plain.scalar_type(),
                "expected compressed_indices and plain_indices of one dtype, got ",
                offsets.scalar_type(), " and ", plain.scalar_type());
   tensors_ = {contiguous(offsets), contiguous(plain)};
   nse_ = plain.size(0);
   compressed_ = {index_array(tensors_[0]), index_array(tensors_[1]), format_.matrices(),
-                 format_.lines(), format_.width(), nse_};
+                 format_.lines(),          format_.width(),          nse_};
 }
 
 void Pattern::adopt_coo(at::TensorList indices) {
   int64_t dims = 0;
   for (const Tensor& index : indices) {
     SPARSE_CHECK(index.dim() == 1 || index.dim() == 2,
-                 "expected indices to be an (ndim, n) tensor or vectors, got shape ", index.sizes());
+                 "expected indices to be an (ndim, n) tensor or vectors, got shape ",
+                 index.sizes());
     SPARSE_CHECK(index.size(-1) == indices[0].size(-1), "expected indices of one length, got ",
                  indices[0].size(-1), " and ", index.size(-1));
     dims += index.dim() == 1 ? 1 : index.size(0);
@@ -93,7 +98,8 @@ Placement Pattern::placement(const Addressing& addressing, int64_t unit) const {
     at.plain_stride = addressing.plain_stride;
   }
   int64_t items = 0;
-  SPARSE_CHECK(!__builtin_mul_overflow(nse_, at.inner.count, &items), "the result is too large to allocate");
+  SPARSE_CHECK(!__builtin_mul_overflow(nse_, at.inner.count, &items),
+               "the result is too large to allocate");
   return at;
 }
 
@@ -122,7 +128,8 @@ void NewPattern::allocate(int64_t nse) {
 
 Compressed NewPattern::view() const {
   return {index_array(compressed), plain.defined() ? index_array(plain) : IndexArray{},
-          format_.matrices(), format_.lines(), format_.width(), plain.defined() ? plain.size(0) : 0};
+          format_.matrices(),      format_.lines(),
+          format_.width(),         plain.defined() ? plain.size(0) : 0};
 }
 
 PatternOutput NewPattern::output() const {
@@ -154,7 +161,8 @@ Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int6
 
 void check_padded_nse(const Format& format, int64_t nse) {
   const int64_t capacity = format.lines() * format.width();
-  SPARSE_CHECK(nse >= 0 && nse <= capacity, "expected nse from 0 to a matrix's capacity of ", capacity, ", got ", nse);
+  SPARSE_CHECK(nse >= 0 && nse <= capacity, "expected nse from 0 to a matrix's capacity of ",
+               capacity, ", got ", nse);
 }
 
 }  // namespace sparse_ext

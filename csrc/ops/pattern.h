@@ -35,7 +35,8 @@ inline char* mutable_bytes_of(const Tensor& tensor) {
 // the kernels that read them check them.
 class Pattern {
  public:
-  Pattern(const Device& device, at::TensorList indices, const Format& format, bool checks_plain = true);
+  Pattern(const Device& device, at::TensorList indices, const Format& format,
+          bool checks_plain = true);
 
   int64_t nse() const { return nse_; }
   const Compressed& compressed() const;

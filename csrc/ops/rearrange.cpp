@@ -9,19 +9,22 @@
 namespace sparse_ext::ops {
 namespace {
 
-Tensor keys_of(const Device& device, const Pattern& pattern, const Rearrangement& move, int64_t unit) {
+Tensor keys_of(const Device& device, const Pattern& pattern, const Rearrangement& move,
+               int64_t unit) {
   const Placement at = pattern.placement(move.source(), unit);
   Tensor keys = device.empty({at.items()});
-  device.run(device.kernels().keys.write_keys, at, move.key_map(unit), keys.mutable_data_ptr<int64_t>());
+  device.run(device.kernels().keys.write_keys, at, move.key_map(unit),
+             keys.mutable_data_ptr<int64_t>());
   return keys;
 }
 
 // Builds the pattern of sorted keys. Merging overwrites them with the target map, and returns the
 // largest NSE of a matrix.
-int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format& format, int64_t unit,
-                          bool merge, NewPattern& out) {
+int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format& format,
+                          int64_t unit, bool merge, NewPattern& out) {
   const KeyKernels& kernels = device.kernels().keys;
-  SortedKeys sorted{keys.mutable_data_ptr<int64_t>(), keys.numel(), Divisor(format.entry_size() / unit), merge};
+  SortedKeys sorted{keys.mutable_data_ptr<int64_t>(), keys.numel(),
+                    Divisor(format.entry_size() / unit), merge};
   const int64_t chunks = ceil_div(sorted.count, kernels.chunk);
   Tensor entries_before;
   Tensor entry_before;
@@ -50,16 +53,21 @@ int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format
 
 class Rearranger {
  public:
-  Rearranger(const Device& device, const Pattern& pattern, const Rearrangement& move, const Tensor& values,
-             ScalarType index_dtype)
-      : out(device, move.to, index_dtype), device_(device), pattern_(pattern), move_(move), in_(contiguous(values)) {}
+  Rearranger(const Device& device, const Pattern& pattern, const Rearrangement& move,
+             const Tensor& values, ScalarType index_dtype)
+      : out(device, move.to, index_dtype),
+        device_(device),
+        pattern_(pattern),
+        move_(move),
+        in_(contiguous(values)) {}
 
   void run(int64_t unit, bool merge, bool with_maps) {
     const Format& from = move_.from;
     const Format& to = move_.to;
-    const bool has_shortcuts = device_.kernels().shortcuts != nullptr && !from.is_coo() && !to.is_coo() &&
-                               !from.is_blocked() && move_.dims.empty() && from.shape == to.shape &&
-                               from.dense_dim == to.dense_dim && unit == from.entry_size();
+    const bool has_shortcuts = device_.kernels().shortcuts != nullptr && !from.is_coo() &&
+                               !to.is_coo() && !from.is_blocked() && move_.dims.empty() &&
+                               from.shape == to.shape && from.dense_dim == to.dense_dim &&
+                               unit == from.entry_size();
     const bool flips = from.is_column_major() != to.is_column_major();
     const int64_t bytes = unit * in_.element_size();
     if (has_shortcuts && flips && !merge) {
@@ -80,7 +88,9 @@ class Rearranger {
   int64_t largest = 0;
 
  private:
-  bool is_one_word(int64_t bytes) const { return widest_word(address_of(bytes_of(in_)) | bytes) == bytes; }
+  bool is_one_word(int64_t bytes) const {
+    return widest_word(address_of(bytes_of(in_)) | bytes) == bytes;
+  }
 
   void allocate_values() {
     values = device_.empty(move_.to.values_shape(out.plain.size(-1)), in_.scalar_type());
@@ -92,9 +102,11 @@ class Rearranger {
     const int64_t bytes = unit * in_.element_size();
     const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
     if (shortcuts != nullptr && !with_maps && bytes <= 4 && is_one_word(bytes)) {
-      const Tensor sorted = device_.empty(merge ? in_.sizes() : IntArrayRef(move_.to.values_shape(keys.numel())), in_.scalar_type());
-      device_.run(shortcuts->sort_values, keys.mutable_data_ptr<int64_t>(), bytes_of(in_), mutable_bytes_of(sorted),
-                  static_cast<int>(bytes), keys.numel(), bound);
+      const Tensor sorted =
+          device_.empty(merge ? in_.sizes() : IntArrayRef(move_.to.values_shape(keys.numel())),
+                        in_.scalar_type());
+      device_.run(shortcuts->sort_values, keys.mutable_data_ptr<int64_t>(), bytes_of(in_),
+                  mutable_bytes_of(sorted), static_cast<int>(bytes), keys.numel(), bound);
       in_ = sorted;
     } else {
       source = device_.sort(keys, bound);
@@ -130,15 +142,20 @@ class Rearranger {
     }
     device_.run(device_.kernels().shortcuts->transpose, task);
     if (!carries_values) {
-      device_.run(device_.kernels().values.merge, move_task(in_, values, source, {}, move_.to.entry_size()));
+      device_.run(device_.kernels().values.merge,
+                  move_task(in_, values, source, {}, move_.to.entry_size()));
     }
   }
 
   void gather_blocks() {
     const Format& to = move_.to;
     const ShortcutKernels& kernels = *device_.kernels().shortcuts;
-    BlockingTask task{pattern_.compressed(), out.view(), move_.from.lines() / to.lines(),
-                      move_.from.width() / to.width(), bytes_of(in_), nullptr,
+    BlockingTask task{pattern_.compressed(),
+                      out.view(),
+                      move_.from.lines() / to.lines(),
+                      move_.from.width() / to.width(),
+                      bytes_of(in_),
+                      nullptr,
                       to.dense_size() * in_.element_size()};
     const Tensor starts = device_.zeros({to.offset_count()});
     device_.run(kernels.count_blocks, task, starts.mutable_data_ptr<int64_t>() + 1);
@@ -149,7 +166,8 @@ class Rearranger {
     allocate_values();
     task.out = out.view();
     task.out_values = mutable_bytes_of(values);
-    device_.run(device_.kernels().patterns.write_offsets, index_array(starts), 1, /*padded=*/false, task.out);
+    device_.run(device_.kernels().patterns.write_offsets, index_array(starts), 1, /*padded=*/false,
+                task.out);
     device_.run(kernels.fill_blocks, task);
   }
 
@@ -165,7 +183,8 @@ std::tuple<Tensor, Tensor> reindex(TensorList indices, IntArrayRef format, IntAr
                                    IntArrayRef dims, ScalarType index_dtype) {
   const Device device("_reindex", first_index(indices));
   const auto move = Rearrangement::decode(format, new_format, dims, 1);
-  SPARSE_CHECK(move.keeps_order(), "expected formats that keep the values in order, got ", format, " and ", new_format);
+  SPARSE_CHECK(move.keeps_order(), "expected formats that keep the values in order, got ", format,
+               " and ", new_format);
   const Pattern pattern(device, indices, move.from);
   const KeyKernels& kernels = device.kernels().keys;
   const int64_t unit = move.unit();
@@ -178,7 +197,8 @@ std::tuple<Tensor, Tensor> reindex(TensorList indices, IntArrayRef format, IntAr
     out.allocate(pattern.nse());
     device.run(kernels.reshape_lines, pattern.compressed(), out.view());
   } else {
-    pattern_from_keys(device, keys_of(device, pattern, move, unit), move.to, unit, /*merge=*/false, out);
+    pattern_from_keys(device, keys_of(device, pattern, move, unit), move.to, unit, /*merge=*/false,
+                      out);
   }
   return {out.compressed, out.plain};
 }
@@ -199,7 +219,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rearrange(
           result.out.plain,
           with_maps ? result.source : device.empty({0}),
           with_maps && merge ? result.target : device.empty({0}),
-          merge ? at::full({1}, result.largest, at::TensorOptions(at::kCPU).dtype(at::kLong)) : device.empty({0})};
+          merge ? at::full({1}, result.largest, at::TensorOptions(at::kCPU).dtype(at::kLong))
+                : device.empty({0})};
 }
 
 }  // namespace sparse_ext::ops

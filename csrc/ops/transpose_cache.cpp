@@ -47,7 +47,9 @@ class Cache {
   void keep(const Key& key, Kept kept) {
     constexpr size_t kMostPatterns = 1024;
     const std::lock_guard lock(mutex_);
-    std::erase_if(kept_, [](const auto& item) { return item.second.compressed.expired() || item.second.plain.expired(); });
+    std::erase_if(kept_, [](const auto& item) {
+      return item.second.compressed.expired() || item.second.plain.expired();
+    });
     if (kept_.size() < kMostPatterns || kept_.contains(key)) {
       kept_.insert_or_assign(key, std::move(kept));
     }
@@ -61,16 +63,19 @@ class Cache {
 TransposedPattern compute(const Device& device, at::TensorList indices, const Compressed& pattern) {
   const Format rows{Layout::SparseCsr, {pattern.matrices, pattern.lines, pattern.width}};
   const Format columns{Layout::SparseCsc, rows.shape};
-  const ScalarType dtype = pattern.lines <= INT32_MAX && pattern.nse <= INT32_MAX ? at::kInt : at::kLong;
+  const ScalarType dtype =
+      pattern.lines <= INT32_MAX && pattern.nse <= INT32_MAX ? at::kInt : at::kLong;
   if (device.kernels().shortcuts == nullptr) {
-    const auto result = ops::rearrange(device.zeros({pattern.nse}, at::kByte), indices, rows.encode(),
-                                       columns.encode(), {}, 1, /*merge=*/false, /*with_maps=*/true, dtype);
+    const auto result =
+        ops::rearrange(device.zeros({pattern.nse}, at::kByte), indices, rows.encode(),
+                       columns.encode(), {}, 1, /*merge=*/false, /*with_maps=*/true, dtype);
     return {std::get<1>(result), std::get<2>(result), std::get<3>(result)};
   }
   NewPattern out(device, columns, dtype);
   out.allocate(pattern.nse);
   const Tensor order = device.empty({pattern.nse});
-  device.run(device.kernels().shortcuts->transpose, TransposeTask{pattern, out.view(), order.mutable_data_ptr<int64_t>()});
+  device.run(device.kernels().shortcuts->transpose,
+             TransposeTask{pattern, out.view(), order.mutable_data_ptr<int64_t>()});
   return {out.compressed, out.plain, order};
 }
 
@@ -87,7 +92,8 @@ bool still_holds(const Device& device, const Compressed& pattern, const Transpos
 
 }  // namespace
 
-TransposedPattern transposed_pattern(const Device& device, at::TensorList indices, const Compressed& pattern) {
+TransposedPattern transposed_pattern(const Device& device, at::TensorList indices,
+                                     const Compressed& pattern) {
   const Tensor& compressed = indices[0];
   const Tensor& plain = indices[1];
   const bool has_versions = !compressed.is_inference() && !plain.is_inference();
@@ -96,15 +102,24 @@ TransposedPattern transposed_pattern(const Device& device, at::TensorList indice
     return compute(device, indices, pattern);
   }
   const auto id = [](const void* address) { return static_cast<int64_t>(address_of(address)); };
-  const Key key{id(compressed.storage().unsafeGetStorageImpl()), compressed.storage_offset(),
-                id(plain.storage().unsafeGetStorageImpl()), plain.storage_offset(), id(device.stream()),
-                pattern.matrices, pattern.lines, pattern.width, pattern.nse};
-  const auto versions = has_versions ? std::array{compressed._version(), plain._version()} : std::array<int64_t, 2>{};
-  if (const auto kept = Cache::instance().find(key, versions); kept && still_holds(device, pattern, *kept)) {
+  const Key key{id(compressed.storage().unsafeGetStorageImpl()),
+                compressed.storage_offset(),
+                id(plain.storage().unsafeGetStorageImpl()),
+                plain.storage_offset(),
+                id(device.stream()),
+                pattern.matrices,
+                pattern.lines,
+                pattern.width,
+                pattern.nse};
+  const auto versions =
+      has_versions ? std::array{compressed._version(), plain._version()} : std::array<int64_t, 2>{};
+  if (const auto kept = Cache::instance().find(key, versions);
+      kept && still_holds(device, pattern, *kept)) {
     return *kept;
   }
   TransposedPattern transposed = compute(device, indices, pattern);
-  Cache::instance().keep(key, {compressed.storage().getWeakStorageImpl(), plain.storage().getWeakStorageImpl(), versions, transposed});
+  Cache::instance().keep(key, {compressed.storage().getWeakStorageImpl(),
+                               plain.storage().getWeakStorageImpl(), versions, transposed});
   return transposed;
 }
 

@@ -5,7 +5,8 @@
 
 namespace sparse_ext {
 
-inline at::Tensor as_rows(const at::Tensor& values, const c10::SymInt& rows, at::IntArrayRef row_shape) {
+inline at::Tensor as_rows(const at::Tensor& values, const c10::SymInt& rows,
+                          at::IntArrayRef row_shape) {
   c10::SymDimVector shape{rows};
   shape.append(row_shape.begin(), row_shape.end());
   return values.reshape_symint(shape);

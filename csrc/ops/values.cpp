@@ -15,14 +15,17 @@ struct Move {
         target(checked_map(device, "target", target_map)) {
     SPARSE_CHECK(values.dim() > 0, "expected values with at least one dimension");
     SPARSE_CHECK(size >= 0, "expected a size that is not negative, got ", size);
-    SPARSE_CHECK(source.defined() || target.defined(), "expected a source or a target, got neither");
+    SPARSE_CHECK(source.defined() || target.defined(),
+                 "expected a source or a target, got neither");
     SPARSE_CHECK(!source.defined() || !target.defined() || source.numel() == target.numel(),
-                 "expected source and target of one length, got ", source.numel(), " and ", target.numel());
+                 "expected source and target of one length, got ", source.numel(), " and ",
+                 target.numel());
     in = contiguous(values);
     out = device.empty(joined({size}, values.sizes().slice(1)), values.scalar_type());
   }
 
-  static Tensor checked_map(const Device& device, const char* argument, const ops::OptionalTensor& map) {
+  static Tensor checked_map(const Device& device, const char* argument,
+                            const ops::OptionalTensor& map) {
     if (!map || !map->defined()) {
       return {};
     }
@@ -42,31 +45,37 @@ struct Move {
 
 }  // namespace
 
-MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, const Tensor& target, int64_t row_size) {
-  const auto map = [](const Tensor& t) { return t.defined() ? t.const_data_ptr<int64_t>() : nullptr; };
+MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, const Tensor& target,
+                   int64_t row_size) {
+  const auto map = [](const Tensor& t) {
+    return t.defined() ? t.const_data_ptr<int64_t>() : nullptr;
+  };
   MoveTask task{.in = bytes_of(in),
-          .out = mutable_bytes_of(out),
-          .source = map(source),
-          .target = map(target),
-          .count = (source.defined() ? source : target).numel(),
-          .sources = in.numel() / row_size,
-          .targets = out.numel() / row_size,
-          .row_bytes = row_size * in.element_size(),
-          .element = element_of(in.scalar_type())};
+                .out = mutable_bytes_of(out),
+                .source = map(source),
+                .target = map(target),
+                .count = (source.defined() ? source : target).numel(),
+                .sources = in.numel() / row_size,
+                .targets = out.numel() / row_size,
+                .row_bytes = row_size * in.element_size(),
+                .element = element_of(in.scalar_type())};
   task.leaves_gaps = target.defined() || task.count != task.targets;
   return task;
 }
 
-Tensor ops::merge_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size) {
+Tensor ops::merge_values(const Tensor& values, const OptionalTensor& source,
+                         const OptionalTensor& target, c10::SymInt size) {
   const Device device("_merge_values", values);
   const Move move(device, values, source, target, size.expect_int());
   if (move.row_size() > 0) {
-    device.run(device.kernels().values.merge, move_task(move.in, move.out, move.source, move.target, move.row_size()));
+    device.run(device.kernels().values.merge,
+               move_task(move.in, move.out, move.source, move.target, move.row_size()));
   }
   return move.out;
 }
 
-Tensor ops::spread_values(const Tensor& values, const OptionalTensor& source, const OptionalTensor& target, c10::SymInt size) {
+Tensor ops::spread_values(const Tensor& values, const OptionalTensor& source,
+                          const OptionalTensor& target, c10::SymInt size) {
   const Device device("_spread_values", values);
   const Move move(device, values, source, target, size.expect_int());
   if (move.row_size() > 0) {

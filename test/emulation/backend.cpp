@@ -21,7 +21,10 @@ SPARSE_API const sparse_ext::Backend* emulation_backend() {
       .is_capturing = nullptr,
       .on_host_wait = [] { ++host_waits; },
       // Fresh memory holds NaN as a value, and -1 as an index.
-      .on_allocate = [](void* data, size_t bytes) { std::fill_n(static_cast<unsigned char*>(data), bytes, 0xff); }};
+      .on_allocate =
+          [](void* data, size_t bytes) {
+            std::fill_n(static_cast<unsigned char*>(data), bytes, 0xff);
+          }};
   return &backend;
 }
 

@@ -57,16 +57,15 @@ __global__ void divergent_shuffle(int* data) {
 
 int main(int, char** arguments) {
   const std::string name = arguments[1];
-  const std::map<std::string, void (*)(int*)> kernels{
-      {"sound", reverse<true>},
-      {"too_many_threads", reverse<true>},
-      {"wrong_stream", reverse<true>},
-      {"missing_barrier", reverse<false>},
-      {"global_overrun", global_overrun},
-      {"shared_overrun", shared_overrun},
-      {"misaligned_load", misaligned_load},
-      {"divergent_barrier", divergent_barrier},
-      {"divergent_shuffle", divergent_shuffle}};
+  const std::map<std::string, void (*)(int*)> kernels{{"sound", reverse<true>},
+                                                      {"too_many_threads", reverse<true>},
+                                                      {"wrong_stream", reverse<true>},
+                                                      {"missing_barrier", reverse<false>},
+                                                      {"global_overrun", global_overrun},
+                                                      {"shared_overrun", shared_overrun},
+                                                      {"misaligned_load", misaligned_load},
+                                                      {"divergent_barrier", divergent_barrier},
+                                                      {"divergent_shuffle", divergent_shuffle}};
   std::vector<int> data(kCount, 7);
   try {
     sparse_ext::cuda::launch({name == "wrong_stream" ? nullptr : emulation::current_stream(), 1,

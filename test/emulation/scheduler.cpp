@@ -62,9 +62,12 @@ void wait() {
 
 void reorder(std::vector<unsigned>& items) {
   switch (machine.launches % 3) {
-    case 0: return std::sort(items.begin(), items.end());
-    case 1: return std::sort(items.rbegin(), items.rend());
-    default: return std::shuffle(items.begin(), items.end(), machine.random);
+    case 0:
+      return std::sort(items.begin(), items.end());
+    case 1:
+      return std::sort(items.rbegin(), items.rend());
+    default:
+      return std::shuffle(items.begin(), items.end(), machine.random);
   }
 }
 
@@ -92,7 +95,8 @@ void run_block(const std::vector<unsigned>& order) {
   }
   if (machine.failure == nullptr && !machine.at_barrier.empty()) {
     machine.failure = "a barrier was not reached by all of its threads";
-  } else if (machine.failure == nullptr && machine.waiting_lanes != decltype(machine.waiting_lanes){}) {
+  } else if (machine.failure == nullptr &&
+             machine.waiting_lanes != decltype(machine.waiting_lanes){}) {
     machine.failure = "a shuffle or ballot was not reached by all of its threads";
   }
 }
@@ -100,7 +104,8 @@ void run_block(const std::vector<unsigned>& order) {
 const char* refusal(const cudaLaunchConfig_t& config) {
   const dim3& grid = config.gridDim;
   const dim3& block = config.blockDim;
-  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads || config.dynamicSmemBytes > kSharedBytes) {
+  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads ||
+      config.dynamicSmemBytes > kSharedBytes) {
     return "a launch is empty, or exceeds the limits on blocks, threads or shared memory";
   }
   if (grid.y * grid.z * block.y * block.z != 1) {

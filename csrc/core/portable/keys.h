@@ -11,9 +11,10 @@ SPARSE_HD int64_t quotient_by(const Divisor& divisor, int64_t n) {
 
 template <class Exec>
 void write_keys(Stream stream, const Placement& at, const KeyMap& map, int64_t* keys) {
-  for_each_position<Exec>(stream, at, SPARSE_LAMBDA(int64_t item, int64_t position) {
-    keys[item] = quotient_by(map.unit, map.storage(position));
-  });
+  for_each_position<Exec>(
+      stream, at, SPARSE_LAMBDA(int64_t item, int64_t position) {
+        keys[item] = quotient_by(map.unit, map.storage(position));
+      });
 }
 
 // COO sizes without the rest of a PatternOutput, to keep kernel arguments small.
@@ -46,9 +47,10 @@ struct CooWriter {
 template <class Exec, int kCapacity>
 void write_coo(Stream stream, const Placement& at, const Divisor& unit, const PatternOutput& out) {
   const CooWriter<kCapacity> writer(out);
-  for_each_position<Exec>(stream, at, SPARSE_LAMBDA(int64_t item, int64_t position) {
-    writer.write(item, quotient_by(unit, position));
-  });
+  for_each_position<Exec>(
+      stream, at, SPARSE_LAMBDA(int64_t item, int64_t position) {
+        writer.write(item, quotient_by(unit, position));
+      });
 }
 
 template <class Exec>
@@ -66,15 +68,18 @@ template <class Exec>
 void reshape_lines(Stream stream, const Compressed& in, const Compressed& out) {
   const Divisor old_width(in.width);
   const Divisor new_width(out.width);
-  Exec::for_each(stream, out.all_lines() + 1, SPARSE_LAMBDA(int64_t line) {
-    if (line == out.all_lines() || in.nse == 0) {
-      out.offsets.set(line, in.nse);
-      return;
-    }
-    const Division cell = old_width.split(line * out.width);
-    out.offsets.set(line, first_at_least(in.plain, in.offsets[cell.quotient],
-                                         in.offsets[cell.quotient + 1], cell.remainder));
-  }, /*weight=*/16);
+  Exec::for_each(
+      stream, out.all_lines() + 1,
+      SPARSE_LAMBDA(int64_t line) {
+        if (line == out.all_lines() || in.nse == 0) {
+          out.offsets.set(line, in.nse);
+          return;
+        }
+        const Division cell = old_width.split(line * out.width);
+        out.offsets.set(line, first_at_least(in.plain, in.offsets[cell.quotient],
+                                             in.offsets[cell.quotient + 1], cell.remainder));
+      },
+      /*weight=*/16);
   Exec::for_each_item(
       stream, in, Divisor(1), SPARSE_LAMBDA(int64_t line) { return line * in.width; },
       SPARSE_LAMBDA(int64_t start, int64_t entry, int64_t) {
@@ -100,12 +105,15 @@ SPARSE_HD int64_t entries_starting(const SortedKeys& sorted, int64_t begin, int6
 
 template <class Exec>
 void count_entries(Stream stream, const SortedKeys& sorted) {
-  Exec::for_each(stream, ceil_div(sorted.count, Exec::kChunk), SPARSE_LAMBDA(int64_t chunk) {
-    const int64_t begin = chunk * Exec::kChunk;
-    sorted.entry_before[chunk] = chunk == 0 ? -1 : entry_of(sorted, begin - 1);
-    sorted.entries_before[chunk + 1] =
-        entries_starting(sorted, begin, smaller(begin + Exec::kChunk, sorted.count));
-  }, Exec::kChunk);
+  Exec::for_each(
+      stream, ceil_div(sorted.count, Exec::kChunk),
+      SPARSE_LAMBDA(int64_t chunk) {
+        const int64_t begin = chunk * Exec::kChunk;
+        sorted.entry_before[chunk] = chunk == 0 ? -1 : entry_of(sorted, begin - 1);
+        sorted.entries_before[chunk + 1] =
+            entries_starting(sorted, begin, smaller(begin + Exec::kChunk, sorted.count));
+      },
+      Exec::kChunk);
 }
 
 // The entries before key i. Most chunks merge nothing, and need no look at their keys.
@@ -125,38 +133,44 @@ SPARSE_HD int64_t entries_before(const SortedKeys& sorted, int64_t i) {
 template <class Exec>
 void offsets_from_keys(Stream stream, const SortedKeys& sorted, const Compressed& out) {
   const int64_t keys_per_line = out.width * sorted.units_per_entry.value();
-  Exec::for_each_range(stream, out.all_lines() + 1, SPARSE_LAMBDA(int64_t begin, int64_t end) {
-    int64_t i = first_at_least(sorted.keys, 0, sorted.count, begin * keys_per_line);
-    int64_t offset = entries_before<Exec::kChunk>(sorted, i);
-    out.offsets.set(begin, offset);
-    for (int64_t line = begin + 1; line < end; ++line) {
-      const int64_t previous = i;
-      while (i < sorted.count && sorted.keys[i] < line * keys_per_line) {
-        ++i;
-      }
-      offset = i == previous ? offset : entries_before<Exec::kChunk>(sorted, i);
-      out.offsets.set(line, offset);
-    }
-  }, /*weight=*/1 + sorted.count / (out.all_lines() + 1));
+  Exec::for_each_range(
+      stream, out.all_lines() + 1,
+      SPARSE_LAMBDA(int64_t begin, int64_t end) {
+        int64_t i = first_at_least(sorted.keys, 0, sorted.count, begin * keys_per_line);
+        int64_t offset = entries_before<Exec::kChunk>(sorted, i);
+        out.offsets.set(begin, offset);
+        for (int64_t line = begin + 1; line < end; ++line) {
+          const int64_t previous = i;
+          while (i < sorted.count && sorted.keys[i] < line * keys_per_line) {
+            ++i;
+          }
+          offset = i == previous ? offset : entries_before<Exec::kChunk>(sorted, i);
+          out.offsets.set(line, offset);
+        }
+      },
+      /*weight=*/1 + sorted.count / (out.all_lines() + 1));
 }
 
 // Calls write(place, entry) for each entry.
 template <class Exec, class Write>
 void for_each_merged(Stream stream, const SortedKeys& sorted, Write write) {
-  Exec::for_each(stream, ceil_div(sorted.count, Exec::kChunk), SPARSE_LAMBDA(int64_t chunk) {
-    const int64_t begin = chunk * Exec::kChunk;
-    const int64_t end = smaller(begin + Exec::kChunk, sorted.count);
-    int64_t place = sorted.entries_before[chunk] - 1;
-    int64_t previous = sorted.entry_before[chunk];
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t entry = entry_of(sorted, i);
-      if (entry != previous) {
-        write(++place, entry);
-      }
-      previous = entry;
-      sorted.keys[i] += (place - entry) * sorted.units_per_entry.value();
-    }
-  }, Exec::kChunk);
+  Exec::for_each(
+      stream, ceil_div(sorted.count, Exec::kChunk),
+      SPARSE_LAMBDA(int64_t chunk) {
+        const int64_t begin = chunk * Exec::kChunk;
+        const int64_t end = smaller(begin + Exec::kChunk, sorted.count);
+        int64_t place = sorted.entries_before[chunk] - 1;
+        int64_t previous = sorted.entry_before[chunk];
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t entry = entry_of(sorted, i);
+          if (entry != previous) {
+            write(++place, entry);
+          }
+          previous = entry;
+          sorted.keys[i] += (place - entry) * sorted.units_per_entry.value();
+        }
+      },
+      Exec::kChunk);
 }
 
 template <class Exec>
@@ -164,28 +178,30 @@ void indices_from_keys(Stream stream, const SortedKeys& sorted, const PatternOut
   if (out.is_coo) {
     const CooWriter<kMaxCooDims> writer(out);
     if (sorted.merge) {
-      for_each_merged<Exec>(stream, sorted, SPARSE_LAMBDA(int64_t place, int64_t entry) {
-        writer.write(place, entry);
-      });
+      for_each_merged<Exec>(
+          stream, sorted,
+          SPARSE_LAMBDA(int64_t place, int64_t entry) { writer.write(place, entry); });
     } else {
-      Exec::for_each(stream, sorted.count,
-                     SPARSE_LAMBDA(int64_t i) { writer.write(i, sorted.keys[i]); });
+      Exec::for_each(
+          stream, sorted.count, SPARSE_LAMBDA(int64_t i) { writer.write(i, sorted.keys[i]); });
     }
     return;
   }
   const IndexArray plain = out.compressed.plain;
   const Divisor width = out.size[0];
   if (sorted.merge) {
-    for_each_merged<Exec>(stream, sorted, SPARSE_LAMBDA(int64_t place, int64_t entry) {
-      plain.set(place, width.split(entry).remainder);
-    });
+    for_each_merged<Exec>(
+        stream, sorted, SPARSE_LAMBDA(int64_t place, int64_t entry) {
+          plain.set(place, width.split(entry).remainder);
+        });
     return;
   }
-  Exec::for_each(stream, sorted.count, SPARSE_LAMBDA(int64_t i) {
-    SPARSE_REQUIRE(i == 0 || sorted.keys[i - 1] < sorted.keys[i],
-                   "the indices of a coalesced tensor must be sorted and unique", "");
-    plain.set(i, width.split(sorted.keys[i]).remainder);
-  });
+  Exec::for_each(
+      stream, sorted.count, SPARSE_LAMBDA(int64_t i) {
+        SPARSE_REQUIRE(i == 0 || sorted.keys[i - 1] < sorted.keys[i],
+                       "the indices of a coalesced tensor must be sorted and unique", "");
+        plain.set(i, width.split(sorted.keys[i]).remainder);
+      });
 }
 
 template <class Exec>

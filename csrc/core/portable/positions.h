@@ -24,14 +24,15 @@ SPARSE_HD int64_t checked_coordinate(const Coordinates& coo, int dim, int64_t en
 // A fixed rank unrolls the loop, so that an entry's loads overlap.
 template <class Exec, int kRank, class F>
 void for_each_coo_entry(Stream stream, const Placement& at, F f) {
-  Exec::for_each(stream, at.coo.nse, SPARSE_LAMBDA(int64_t entry) {
-    int64_t position = 0;
-    SPARSE_UNROLL
-    for (int dim = 0; dim < kRank; ++dim) {
-      position += checked_coordinate(at.coo, dim, entry) * at.coo_stride[dim];
-    }
-    f(entry, position);
-  });
+  Exec::for_each(
+      stream, at.coo.nse, SPARSE_LAMBDA(int64_t entry) {
+        int64_t position = 0;
+        SPARSE_UNROLL
+        for (int dim = 0; dim < kRank; ++dim) {
+          position += checked_coordinate(at.coo, dim, entry) * at.coo_stride[dim];
+        }
+        f(entry, position);
+      });
 }
 
 // Calls f(item, position) for every item. COO coordinates are checked on the way.
@@ -56,14 +57,15 @@ void for_each_position(Stream stream, const Placement& at, F f) {
   } else if (at.inner.count == 1 && at.coo.dims == 3) {
     for_each_coo_entry<Exec, 3>(stream, at, f);
   } else {
-    Exec::for_each(stream, at.items(), SPARSE_LAMBDA(int64_t i) {
-      const Division item = per_entry.split(i);
-      int64_t position = at.inner(item.remainder);
-      for (int dim = 0; dim < at.coo.dims; ++dim) {
-        position += checked_coordinate(at.coo, dim, item.quotient) * at.coo_stride[dim];
-      }
-      f(i, position);
-    });
+    Exec::for_each(
+        stream, at.items(), SPARSE_LAMBDA(int64_t i) {
+          const Division item = per_entry.split(i);
+          int64_t position = at.inner(item.remainder);
+          for (int dim = 0; dim < at.coo.dims; ++dim) {
+            position += checked_coordinate(at.coo, dim, item.quotient) * at.coo_stride[dim];
+          }
+          f(i, position);
+        });
   }
 }
 

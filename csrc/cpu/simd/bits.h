@@ -82,7 +82,7 @@ SPARSE_HD uint64_t nonzero_lanes(const char* data, uint64_t mask) {
     zeros |= zero[lane] & 1U << lane;
   }
 #endif
-  return zeros ^ ((uint64_t{1} << kLanes<Word>) - 1);
+  return zeros ^ ((uint64_t{1} << kLanes<Word>)-1);
 #endif
 }
 
@@ -108,12 +108,17 @@ void mark_words(const char* data, int64_t count, uint64_t mask, uint64_t* bits) 
   }
 }
 
-inline void mark_nonzero(const char* data, int64_t count, int64_t bytes, uint64_t mask, uint64_t* bits) {
+inline void mark_nonzero(const char* data, int64_t count, int64_t bytes, uint64_t mask,
+                         uint64_t* bits) {
   switch (bytes) {
-    case 1: return mark_words<uint8_t>(data, count, mask, bits);
-    case 2: return mark_words<uint16_t>(data, count, mask, bits);
-    case 4: return mark_words<uint32_t>(data, count, mask, bits);
-    default: return mark_words<uint64_t>(data, count, mask, bits);
+    case 1:
+      return mark_words<uint8_t>(data, count, mask, bits);
+    case 2:
+      return mark_words<uint16_t>(data, count, mask, bits);
+    case 4:
+      return mark_words<uint32_t>(data, count, mask, bits);
+    default:
+      return mark_words<uint64_t>(data, count, mask, bits);
   }
 }
 
@@ -129,7 +134,7 @@ inline void count_bits(const uint64_t* bits, int64_t rows, int64_t words, int64_
 
 // Byte j of tally[k] counts column 8 * j + k, for as many rows as a byte can.
 inline void count_bit_columns(const uint64_t* bits, int64_t rows, int64_t words, int64_t columns,
-                       int64_t* counts) {
+                              int64_t* counts) {
   std::memset(counts, 0, columns * sizeof(int64_t));
   for (int64_t first = 0; first < rows; first += 255) {
     for (int64_t word = 0; word * 64 < columns; ++word) {

@@ -7,7 +7,8 @@ namespace sparse_ext::cpu::simd {
 namespace {
 
 template <int64_t kPiece>
-void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, char* to, const char* upcoming) {
+void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
+                  const char* upcoming) {
   const int64_t count = runs.count;
   const int64_t stride = runs.stride[0];
   const bool is_one_axis = runs.outermost == 0;
@@ -23,7 +24,8 @@ void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, cha
   }
 }
 
-inline void copy_runs(const char* from, const IndexMap& runs, int64_t run_bytes, char* to, const char* upcoming) {
+inline void copy_runs(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
+                      const char* upcoming) {
   const auto copy = run_bytes >= kVectorBytes ? copy_runs_by<kVectorBytes>
                     : run_bytes >= 16         ? copy_runs_by<16>
                     : run_bytes >= 4          ? copy_runs_by<4>
@@ -46,7 +48,8 @@ SPARSE_HD Vec<T> load_as(const Stored* from) {
     return (Vec<float>)(__builtin_convertvector(shorts, Vec<uint32_t>) << 16);
   } else {
 #if SPARSE_VECTOR_BYTES == 64
-    return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+    return _mm512_maskz_cvtph_ps(0xffff,
+                                 _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 #elif SPARSE_VECTOR_BYTES == 32
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 #else
@@ -69,7 +72,8 @@ SPARSE_HD void store_as(Stored* to, Vec<T> v) {
     std::memcpy(static_cast<void*>(to), &shorts, sizeof(shorts));
   } else {
 #if SPARSE_VECTOR_BYTES == 64
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
 #elif SPARSE_VECTOR_BYTES == 32
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #else
@@ -158,7 +162,8 @@ void copy_tile(Tile<const From> from, Tile<To> to, int64_t rows, int64_t columns
   }
   for (int64_t row = vector_columns == columns ? vector_rows : 0; row < rows; ++row) {
     for (int64_t column = row < vector_rows ? vector_columns : 0; column < columns; ++column) {
-      to.data[row * to.row_stride + column * to.column_stride] = static_cast<To>(*source(row, column));
+      to.data[row * to.row_stride + column * to.column_stride] =
+          static_cast<To>(*source(row, column));
     }
   }
 }

@@ -12,9 +12,9 @@ namespace {
 
 template <class Stored, class T = Accumulator<Stored>>
 Arithmetic<Stored> make_arithmetic() {
-  Arithmetic<Stored> table{kLanes<T>,      copy_tile<Stored, T>, copy_tile<T, Stored>,
-                           multiply_lines<T>, sample_dots<T>,    sample_blocks<T>,
-                           scale_or_fill<T>,  nullptr};
+  Arithmetic<Stored> table{
+      kLanes<T>,      copy_tile<Stored, T>, copy_tile<T, Stored>, multiply_lines<T>,
+      sample_dots<T>, sample_blocks<T>,     scale_or_fill<T>,     nullptr};
   if constexpr (std::is_floating_point_v<T>) {
     table.reduce_line = reduce_line<T>;
   }

@@ -67,12 +67,23 @@ SPARSE_HD void for_each_strip(int64_t rows, const Tiles& tiles) {
   for (int64_t left = ceil_div(rows, kTileRows); left > 0; --left) {
     const int64_t height = ceil_div(rows - row, left);
     switch (height) {
-      case 1: tiles.template strip<1>(row); break;
-      case 2: tiles.template strip<2>(row); break;
-      case 3: tiles.template strip<3>(row); break;
-      case 4: tiles.template strip<4>(row); break;
-      case 5: tiles.template strip<5>(row); break;
-      default: tiles.template strip<kTileRows>(row);
+      case 1:
+        tiles.template strip<1>(row);
+        break;
+      case 2:
+        tiles.template strip<2>(row);
+        break;
+      case 3:
+        tiles.template strip<3>(row);
+        break;
+      case 4:
+        tiles.template strip<4>(row);
+        break;
+      case 5:
+        tiles.template strip<5>(row);
+        break;
+      default:
+        tiles.template strip<kTileRows>(row);
     }
     row += height;
   }
@@ -125,7 +136,8 @@ struct BlockTiles {
 };
 
 template <class T, int kVectors, class Lanes>
-__attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, int64_t column, Lanes lanes) {
+__attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, int64_t column,
+                                                 Lanes lanes) {
   const LineProduct<T> p = product;
   for (int64_t line = p.begin; line < p.end; ++line) {
     Sums<T, 1, kVectors> sums;
@@ -140,10 +152,12 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
 }
 
 template <class T, class Index, bool kOrdered>
-SPARSE_HD void make_terms(const LineProduct<T>& p, const Index* plain, int64_t begin, int64_t end, T* __restrict terms) {
+SPARSE_HD void make_terms(const LineProduct<T>& p, const Index* plain, int64_t begin, int64_t end,
+                          T* __restrict terms) {
   constexpr int64_t kGroup = 8;
   const auto make = [&](int64_t entry) {
-    terms[entry - begin] = p.block.data[kOrdered ? p.order[entry] : entry] * p.dense[plain[entry] * p.dense_stride];
+    terms[entry - begin] =
+        p.block.data[kOrdered ? p.order[entry] : entry] * p.dense[plain[entry] * p.dense_stride];
   };
   int64_t entry = begin;
   for (; entry + kGroup <= end; entry += kGroup) {
@@ -184,7 +198,8 @@ void multiply_vector(const LineProduct<T>& product) {
         sum += load(terms + entry - first) + load(terms + entry - first + kLanes<T>);
       }
       const int64_t low = smaller<int64_t>(stop - entry, kLanes<T>);
-      sum += FirstLanes<T>(low).load(terms + entry - first) + FirstLanes<T>(stop - entry - low).load(terms + entry - first + low);
+      sum += FirstLanes<T>(low).load(terms + entry - first) +
+             FirstLanes<T>(stop - entry - low).load(terms + entry - first + low);
       entry = stop;
     }
     p.out[(line - p.begin) * p.out_stride] = sum_of_lanes<T>(sum);

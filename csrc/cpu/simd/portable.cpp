@@ -7,7 +7,8 @@ namespace sparse_ext::cpu::simd {
 
 void install_portable(Routines& routines) {
   install(routines, "portable");
-  install_arithmetic<Complex<float>, Complex<double>, uint8_t, uint16_t, uint32_t, uint64_t>(routines);
+  install_arithmetic<Complex<float>, Complex<double>, uint8_t, uint16_t, uint32_t, uint64_t>(
+      routines);
 }
 
 }  // namespace sparse_ext::cpu::simd

@@ -19,6 +19,7 @@
   SPARSE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define SPARSE_END_TARGET SPARSE_PRAGMA(clang attribute pop)
 #else
-#define SPARSE_BEGIN_TARGET(features) SPARSE_PRAGMA(GCC push_options) SPARSE_PRAGMA(GCC target(features))
+#define SPARSE_BEGIN_TARGET(features) \
+  SPARSE_PRAGMA(GCC push_options) SPARSE_PRAGMA(GCC target(features))
 #define SPARSE_END_TARGET SPARSE_PRAGMA(GCC pop_options)
 #endif

@@ -89,16 +89,18 @@ struct Routines {
   // The checks of check_compressed on lines [begin, end), but for the first and last offset.
   bool (*lines_are_valid)(const Compressed&, int64_t begin, int64_t end);
   // Sets bit i of `bits` where element i, of 1, 2, 4 or 8 bytes, has any bit of `mask`.
-  void (*mark_nonzero)(const char* data, int64_t count, int64_t bytes, uint64_t mask, uint64_t* bits);
+  void (*mark_nonzero)(const char* data, int64_t count, int64_t bytes, uint64_t mask,
+                       uint64_t* bits);
   // The set bits in each row, and in each column, of a matrix with `words` words a row.
   void (*count_bits)(const uint64_t* bits, int64_t rows, int64_t words, int64_t* counts);
   void (*count_bit_columns)(const uint64_t* bits, int64_t rows, int64_t words, int64_t columns,
                             int64_t* counts);
   // Unless `from` is null, copies a block's runs end to end, and prefetches those of `upcoming`.
-  void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to, const char* upcoming);
-  std::tuple<Arithmetic<float>, Arithmetic<double>, Arithmetic<c10::Half>, Arithmetic<c10::BFloat16>,
-             Arithmetic<Complex<float>>, Arithmetic<Complex<double>>, Arithmetic<uint8_t>,
-             Arithmetic<uint16_t>, Arithmetic<uint32_t>, Arithmetic<uint64_t>>
+  void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
+                    const char* upcoming);
+  std::tuple<Arithmetic<float>, Arithmetic<double>, Arithmetic<c10::Half>,
+             Arithmetic<c10::BFloat16>, Arithmetic<Complex<float>>, Arithmetic<Complex<double>>,
+             Arithmetic<uint8_t>, Arithmetic<uint16_t>, Arithmetic<uint32_t>, Arithmetic<uint64_t>>
       arithmetic;
 };
 

@@ -140,7 +140,8 @@ struct BlockLine {
 
   // Folds `reduced` vectors that lie `step` apart, and with kAcross their lanes too.
   template <class Pass, bool kAcross>
-  SPARSE_HD void fold(T* first, int64_t count, int64_t step, int64_t lanes_in_all, int64_t lanes_in_last) const {
+  SPARSE_HD void fold(T* first, int64_t count, int64_t step, int64_t lanes_in_all,
+                      int64_t lanes_in_last) const {
     const typename Pass::Combine combine;
     const FirstLanes<T> all(lanes_in_all);
     const FirstLanes<T> last(lanes_in_last);
@@ -168,7 +169,8 @@ struct BlockLine {
       T* first = rows.scratch + outer * rows.reduced * rows.inner;
       if (rows.inner == 1) {
         const int64_t count = ceil_div(rows.reduced, kLanes<T>);
-        fold<Pass, true>(first, count, kLanes<T>, kLanes<T>, rows.reduced - (count - 1) * kLanes<T>);
+        fold<Pass, true>(first, count, kLanes<T>, kLanes<T>,
+                         rows.reduced - (count - 1) * kLanes<T>);
         continue;
       }
       for (int64_t inner = 0; inner < rows.inner; inner += kLanes<T>) {

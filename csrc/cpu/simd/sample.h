@@ -127,7 +127,8 @@ struct DotTile : TakenPieces<T, kCount> {
 // Vectors run along the blocks' columns, and may come from several blocks.
 template <class T, int kCount>
 struct OuterTile : TakenPieces<T, kCount> {
-  SPARSE_HD OuterTile(Pieces<T>& pieces, const T* x_rows) : TakenPieces<T, kCount>(pieces, x_rows) {}
+  SPARSE_HD OuterTile(Pieces<T>& pieces, const T* x_rows)
+      : TakenPieces<T, kCount>(pieces, x_rows) {}
 
   template <int kRows>
   __attribute__((noinline)) void strip(int64_t first) const {

@@ -1,4 +1,5 @@
-// Vectors of SPARSE_VECTOR_BYTES, on the compiler's vector extension. A complex vector has one lane.
+// Vectors of SPARSE_VECTOR_BYTES, on the compiler's vector extension. A complex vector has one
+// lane.
 #pragma once
 
 #include "cpu/simd/prelude.h"
@@ -75,7 +76,9 @@ class FirstLanes {
   SPARSE_HD Vec<T> load(const T* from, Vec<T> rest = Vec<T>{}) const {
     return (Vec<T>)_mm512_mask_loadu_ps((__m512)rest, mask_, from);
   }
-  SPARSE_HD void store(T* to, Vec<T> v) const { _mm512_mask_storeu_ps(to, mask_, (__m512)v); }
+  SPARSE_HD void store(T* to, Vec<T> v) const {
+    _mm512_mask_storeu_ps(to, mask_, (__m512)v);
+  }
 
  private:
   __mmask16 mask_;
@@ -107,7 +110,9 @@ class FirstLanes {
       return rest;
     }
   }
-  SPARSE_HD void store(T* to, Vec<T> v) const { std::memcpy(to, &v, count_ * sizeof(T)); }
+  SPARSE_HD void store(T* to, Vec<T> v) const {
+    std::memcpy(to, &v, count_ * sizeof(T));
+  }
 
  private:
   int64_t count_;
@@ -150,7 +155,8 @@ SPARSE_HD Vec<T> across_lanes(Vec<T> v, Combine combine) {
     return v;
   } else {
     const auto lanes = std::make_integer_sequence<int, kLanes<T>>{};
-    return across_lanes<T, kStep / 2>(combine(v, shuffle<partner_lane<kStep>>(v, v, lanes)), combine);
+    return across_lanes<T, kStep / 2>(combine(v, shuffle<partner_lane<kStep>>(v, v, lanes)),
+                                      combine);
   }
 }
 

@@ -10,23 +10,32 @@
 namespace sparse_ext {
 
 at::Tensor to_sparse_csr(const at::Tensor& x, std::optional<int64_t> dense_dim = std::nullopt,
-                         std::optional<int64_t> nse = std::nullopt, std::optional<at::ScalarType> index_dtype = std::nullopt);
+                         std::optional<int64_t> nse = std::nullopt,
+                         std::optional<at::ScalarType> index_dtype = std::nullopt);
 at::Tensor to_sparse_csc(const at::Tensor& x, std::optional<int64_t> dense_dim = std::nullopt,
-                         std::optional<int64_t> nse = std::nullopt, std::optional<at::ScalarType> index_dtype = std::nullopt);
-at::Tensor to_sparse_bsr(const at::Tensor& x, at::IntArrayRef blocksize, std::optional<int64_t> dense_dim = std::nullopt,
-                         std::optional<int64_t> nse = std::nullopt, std::optional<at::ScalarType> index_dtype = std::nullopt);
-at::Tensor to_sparse_bsc(const at::Tensor& x, at::IntArrayRef blocksize, std::optional<int64_t> dense_dim = std::nullopt,
-                         std::optional<int64_t> nse = std::nullopt, std::optional<at::ScalarType> index_dtype = std::nullopt);
+                         std::optional<int64_t> nse = std::nullopt,
+                         std::optional<at::ScalarType> index_dtype = std::nullopt);
+at::Tensor to_sparse_bsr(const at::Tensor& x, at::IntArrayRef blocksize,
+                         std::optional<int64_t> dense_dim = std::nullopt,
+                         std::optional<int64_t> nse = std::nullopt,
+                         std::optional<at::ScalarType> index_dtype = std::nullopt);
+at::Tensor to_sparse_bsc(const at::Tensor& x, at::IntArrayRef blocksize,
+                         std::optional<int64_t> dense_dim = std::nullopt,
+                         std::optional<int64_t> nse = std::nullopt,
+                         std::optional<at::ScalarType> index_dtype = std::nullopt);
 at::Tensor to_sparse_coo(const at::Tensor& x, std::optional<int64_t> dense_dim = std::nullopt);
 at::Tensor to_dense(const at::Tensor& s);
 
-at::Tensor reshape(const at::Tensor& s, at::IntArrayRef shape, std::optional<at::Layout> layout = std::nullopt,
-                   at::OptionalIntArrayRef blocksize = std::nullopt, std::optional<int64_t> dense_dim = std::nullopt);
+at::Tensor reshape(const at::Tensor& s, at::IntArrayRef shape,
+                   std::optional<at::Layout> layout = std::nullopt,
+                   at::OptionalIntArrayRef blocksize = std::nullopt,
+                   std::optional<int64_t> dense_dim = std::nullopt);
 at::Tensor permute(const at::Tensor& s, at::IntArrayRef dims);
 
 // `indices` is one (ndim, n) tensor, or a vector for each dimension. The default layout is COO.
 at::Tensor from_triplets(const at::Tensor& values, at::TensorList indices, at::IntArrayRef size,
-                         std::optional<at::Layout> layout = std::nullopt, at::OptionalIntArrayRef blocksize = std::nullopt);
+                         std::optional<at::Layout> layout = std::nullopt,
+                         at::OptionalIntArrayRef blocksize = std::nullopt);
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
 at::Tensor masked_matmul(const at::Tensor& x, const at::Tensor& y, const at::Tensor& mask,

@@ -69,7 +69,8 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
   const std::tuple<Parameters...> copies(arguments...);
   return emulation::run_grid(*config, [&] { std::apply(kernel, copies); });
 }
@@ -78,7 +79,8 @@ inline void __syncthreads(int site = __builtin_LINE()) {
   emulation::meet_block(site);
 }
 
-inline unsigned __shfl_sync(unsigned mask, unsigned value, int lane, int width = 32, int site = __builtin_LINE()) {
+inline unsigned __shfl_sync(unsigned mask, unsigned value, int lane, int width = 32,
+                            int site = __builtin_LINE()) {
   const unsigned source = (threadIdx.x % 32 & ~(width - 1)) + (lane & (width - 1));
   if (width > 32 || (width & (width - 1)) != 0 || (mask >> source & 1) == 0) {
     emulation::fail("a shuffle has a bad width, or reads a lane outside its mask");

@@ -34,7 +34,8 @@ inline unsigned own_column(int i) {
 template <class T>
 void meet_at(const T* matrix, unsigned stride) {
   const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(matrix));
-  if (emulation::meet_warp(0xffffffff, address, __LINE__)[0] != address || address % 32 != 0 || stride * sizeof(T) % 16 != 0) {
+  if (emulation::meet_warp(0xffffffff, address, __LINE__)[0] != address || address % 32 != 0 ||
+      stride * sizeof(T) % 16 != 0) {
     emulation::fail("a wmma matrix is misaligned, or differs between lanes");
   }
 }
@@ -49,7 +50,8 @@ template <class Use, class T, class Layout>
 void load_matrix_sync(fragment<Use, 16, 16, 16, T, Layout>& to, const T* matrix, unsigned stride) {
   meet_at(matrix, stride);
   const auto at = [&](unsigned row, unsigned column) {
-    return static_cast<float>(matrix[std::is_same_v<Layout, row_major> ? row * stride + column : column * stride + row]);
+    return static_cast<float>(
+        matrix[std::is_same_v<Layout, row_major> ? row * stride + column : column * stride + row]);
   };
   for (int i = 0; i < static_cast<int>(std::size(to.x)); ++i) {
     to.x[i] = std::is_same_v<Use, matrix_a> ? at(own_row(), i) : at(i / 8, own_column(i % 8));

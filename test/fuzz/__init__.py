@@ -1,0 +1,1 @@
+"""A seeded fuzzer: every call must give the right answer or a clear error. Run by `make fuzz`."""

@@ -1,0 +1,48 @@
+"""The component operators on damaged copies of real calls.
+
+The two sets of kernels must agree. The emulated ones start from poisoned memory, so a result that is
+not wholly written shows too.
+"""
+
+import contextlib
+
+import torch
+from torch.utils import _pytree as pytree
+
+import oracle
+import torch_sparse_ext as tse
+from calls import ComponentCalls, as_leaf
+
+from . import inputs, public
+from .outcomes import attempt
+
+
+def real_calls(rng):
+    case = inputs.random_case(rng).but(dtype=rng.choice([torch.float32, torch.float64]))
+    s, leaf = as_leaf(case.build())
+    function, _, *others = rng.choice(public.MAKERS)(rng, case)
+    with ComponentCalls() as record, contextlib.suppress(RuntimeError, IndexError):
+        result = function(s, *others)
+        loss = (result if result.layout == torch.strided else tse.to_dense(result)).square().sum()
+        (grad,) = torch.autograd.grad(loss, leaf, create_graph=True)
+        (grad if grad.layout == torch.strided else tse.to_dense(grad)).sum().backward()
+    return rng.sample(record.calls, min(len(record.calls), 6))
+
+
+def run_round(rng):
+    for operator, sound in real_calls(rng):
+        arguments = list(pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, sound))
+        for _ in range(rng.choice([1, 1, 2])):
+            place = rng.randrange(len(arguments))
+            arguments[place] = inputs.damaged(rng, arguments[place])
+        if any(torch.is_tensor(leaf) and leaf.is_meta for leaf in pytree.tree_leaves(arguments)):
+            continue  # One meta tensor sends a call to the fake.
+        outcomes = [attempt(device, operator, *arguments) for device in ("cpu", "emulated")]
+        (answered, on_cpu), (also_answered, emulated) = outcomes
+        assert answered == also_answered, f"only one device refuses {operator}{arguments}"
+        if on_cpu is not None:
+            results = (pytree.tree_map(oracle.wide, result) for result in (on_cpu, emulated))
+            torch.testing.assert_close(
+                *results, rtol=1e-4, atol=1e-3, equal_nan=True, msg=f"{operator}{arguments}"
+            )
+        yield from [(operator.name().removeprefix("sparse_ext::"), answered)] * 2

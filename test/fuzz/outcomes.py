@@ -1,0 +1,41 @@
+"""What any call owes its caller, whatever it was given."""
+
+import re
+
+import torch
+from torch.utils import _pytree as pytree
+
+import devices
+import oracle
+
+CLEAR = re.compile(
+    r"sparse_ext::\S+: |can't allocate memory|Storage size calculation overflowed|no tensor arguments"
+)
+
+
+def strided_parts(arguments):
+    tensors = [
+        leaf for leaf in pytree.tree_leaves(arguments) if torch.is_tensor(leaf) and not leaf.is_meta
+    ]
+    with torch.no_grad():
+        return [
+            part
+            for t in tensors
+            for part in ([t] if t.layout == torch.strided else oracle.arrays_of(t))
+        ]
+
+
+def attempt(device, function, *arguments):
+    """(True, the result), or (False, None) after a clear error. The arguments must not change."""
+    parts = strided_parts(arguments)
+    before = [part.detach().clone() for part in parts]
+    try:
+        with devices.using(device):
+            outcome = True, function(*arguments)
+    except (RuntimeError, IndexError, TypeError) as error:
+        if not CLEAR.search(str(error)):
+            raise
+        outcome = False, None
+    for part, copy in zip(parts, before, strict=True):
+        assert torch.equal(part, copy) or part.isnan().any(), "an input changed"
+    return outcome

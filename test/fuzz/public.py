@@ -1,0 +1,235 @@
+"""The public functions on damaged input, against the dense oracle."""
+
+import math
+
+import torch
+
+import calls
+import oracle
+import strategies
+import torch_sparse_ext as tse
+from oracle import BLOCKED, COLUMN_MAJOR, COMPRESSED, COO, LAYOUTS
+
+from . import inputs
+from .outcomes import attempt
+
+MOST_CELLS = 10**6  # For the oracle.
+
+
+def has_meaning(s):
+    """Whether the arrays stand for some tensor. Their order and repeats do not matter."""
+    *indices, values = oracle.arrays_of(s)
+    shape, dense_dim = tuple(s.shape), oracle.dense_dim_of(s)
+    sparse_dim = len(shape) - dense_dim
+    if min(shape, default=0) < 0 or dense_dim < 0 or sparse_dim < (0 if s.layout == COO else 2):
+        return False
+    if s.layout == COO:
+        fits = values.shape == (s._nnz(), *shape[sparse_dim:])
+        return fits and all(
+            ((i >= 0) & (i < n)).all() for i, n in zip(indices[0], shape, strict=False)
+        )
+    offsets, plain = indices
+    block = oracle.blocksize_of(s) or ()
+    *batch, rows, columns = shape[:sparse_dim]
+    height, width = block or (1, 1)
+    if height * width == 0 or rows % height or columns % width or plain.dim() == 0:
+        return False
+    lines, length = (rows // height, columns // width)[:: -1 if s.layout in COLUMN_MAJOR else 1]
+    if isinstance(s, tse.RaggedSparse):
+        batch, lines = [], lines * math.prod(batch)
+    nse = plain.shape[-1]
+    return (
+        (offsets.shape, plain.shape) == ((*batch, lines + 1), (*batch, nse))
+        and values.shape == (*batch, nse, *block, *shape[sparse_dim:])
+        and (offsets[..., 0] == 0).all()
+        and (offsets[..., -1] == nse).all()
+        and (offsets[..., 1:] >= offsets[..., :-1]).all()
+        and ((plain >= 0) & (plain.long() < length)).all()
+    )
+
+
+def maybe_damaged(rng, argument):
+    return inputs.damaged(rng, argument) if rng.random() < 0.1 else argument
+
+
+def random_format(rng, layouts=LAYOUTS):
+    layout = rng.choice(layouts)
+    return layout, maybe_damaged(
+        rng, (rng.choice([1, 1, 2]), rng.choice([1, 1, 3]))
+    ) if layout in BLOCKED else None
+
+
+# Each gives the function, its reference on (dense, stored), and its other tensors.
+def to_dense(rng, case):
+    return tse.to_dense, lambda dense, stored: dense
+
+
+def convert(rng, case):
+    ragged, through_dense = rng.random() < 0.5, rng.random() < 0.4
+    layout, blocksize = random_format(rng, COMPRESSED if ragged else LAYOUTS)
+    options = {"dense_dim": maybe_damaged(rng, rng.choice([0, len(case.dense_shape)]))}
+    if layout != COO:
+        options["index_dtype"] = maybe_damaged(rng, rng.choice([None, torch.int32, torch.int64]))
+        if not ragged and rng.random() < 0.3:
+            options["nse"] = maybe_damaged(rng, rng.randrange(12))
+    return (
+        lambda s: calls.convert(
+            tse.to_dense(s) if through_dense else s, layout, blocksize, ragged, **options
+        ),
+        lambda dense, stored: dense,
+    )
+
+
+def mask(rng, case):
+    options, through_dense = random_format(rng, COMPRESSED), rng.random() < 0.5
+    return (
+        lambda s, keep: tse.to_ragged(tse.to_dense(s) if through_dense else s, *options, mask=keep),
+        lambda dense, stored, keep: (
+            dense * keep.reshape(*keep.shape, *[1] * (dense.dim() - keep.dim()))
+        ),
+        torch.rand(case.sparse_shape) < 0.5,
+    )
+
+
+def reshape(rng, case):
+    shape, rest = [], math.prod(case.shape)
+    for _ in range(rng.randint(1, 3)):
+        shape.append(rng.choice(strategies.divisors(rest)))
+        rest //= shape[-1]
+    shape = maybe_damaged(rng, [*shape, rng.choice([rest, -1])])
+    layout, blocksize = random_format(rng) if rng.random() < 0.5 else (None, None)
+    return (
+        lambda s: tse.reshape(s, shape, layout=layout, blocksize=blocksize),
+        lambda dense, stored: dense.reshape(shape),
+    )
+
+
+def permute(rng, case):
+    dims = maybe_damaged(rng, rng.sample(range(len(case.shape)), len(case.shape)))
+    return lambda s: tse.permute(s, dims), lambda dense, stored: dense.permute(dims)
+
+
+def shape_function(rng, case):
+    a, b = (maybe_damaged(rng, rng.randint(-2, 1)) for _ in range(2))
+    name, arguments = rng.choice(
+        [
+            ("flatten", (a, b)),
+            ("transpose", (a, b)),
+            ("squeeze", (a,)),
+            ("unsqueeze", (a,)),
+            ("unflatten", (a, (1, -1))),
+        ]
+    )
+    return lambda s: getattr(tse, name)(s, *arguments), lambda dense, stored: getattr(torch, name)(
+        dense, *arguments
+    )
+
+
+def from_triplets(rng, case):
+    ragged = rng.random() < 0.5
+    options = *random_format(rng, COMPRESSED if ragged else LAYOUTS), ragged
+
+    def function(s):
+        s = s if s.layout == COO else tse.to_sparse_coo(s)
+        return calls.from_triplets(s._values(), s._indices(), s.shape, *options)
+
+    return function, lambda dense, stored: dense
+
+
+def stack(rng, case):
+    return lambda s: tse.stack([s, s]), lambda dense, stored: torch.stack([dense, dense])
+
+
+def subscript(rng, case):
+    def function(s):
+        r = tse.stack([s, s])
+        return tse.RaggedSparse(*oracle.arrays_of(r), r.shape, r.layout)[index]
+
+    index = maybe_damaged(rng, rng.choice([0, -1, slice(1, None)]))
+    return function, lambda dense, stored: torch.stack([dense, dense])[index]
+
+
+def matmul(rng, case):
+    order = rng.choice([1, -1])
+    inner = (case.shape or (1,))[-1 if order == 1 else max(-2, -len(case.shape))]
+    shape = rng.choice(
+        [(inner,), (inner, inputs.size(rng))[::order], (*case.shape[:-2], *(inner, 1)[::order])]
+    )
+    return (
+        lambda s, other: tse.matmul(*(s, other)[::order]),
+        lambda dense, stored, other: torch.matmul(*(dense, oracle.wide(other))[::order]),
+        strategies.random_values(shape, case.dtype, exact=True),
+    )
+
+
+def masked_matmul(rng, case):
+    def reference(dense, stored, x, y):
+        product = oracle.wide(x) @ oracle.wide(y)
+        return product * (dense != 0 if is_bool else stored)
+
+    def function(s, x, y):
+        nonlocal is_bool
+        is_bool = s.dtype == torch.bool
+        return tse.masked_matmul(x, y, s)
+
+    is_bool = False
+    *batch, rows, columns = (1,) * (2 - len(case.shape)) + case.shape
+    depth = inputs.size(rng)
+    shapes = (*rng.choice([batch, [2, *batch]]), rows, depth), (depth, columns)
+    return (
+        function,
+        reference,
+        *(strategies.random_values(shape, case.dtype, exact=True) for shape in shapes),
+    )
+
+
+def softmax(rng, case):
+    dim = maybe_damaged(rng, rng.randint(-len(case.shape), 0))
+    return lambda s: tse.to_dense(tse.softmax(s, dim)), lambda dense, stored: oracle.softmax_of(
+        dense, stored, dim
+    )
+
+
+MAKERS = [
+    *(to_dense, convert, convert, mask, reshape, reshape, permute, shape_function, from_triplets),
+    *(stack, subscript, matmul, matmul, masked_matmul, softmax),
+]
+
+
+def cells(shape):
+    return math.prod(max(size, 1) for size in shape)
+
+
+def is_wrongly_marked(s):
+    """Reshaping COO keeps the entries' order, and with it a false claim to be coalesced."""
+    return s.layout == COO and s.is_coalesced() and (oracle.cells_of(s)[0].diff() <= 0).any()
+
+
+def check_answer(result, s, reference, others):
+    if math.prod(result.shape) == 0 or result.device.type == "meta" == s.device.type:
+        return
+    assert has_meaning(s), "malformed input was accepted"
+    if result.layout != torch.strided and not (result.layout == COO and is_wrongly_marked(s)):
+        oracle.assert_valid(result)
+    if max(cells(s.shape), cells(result.shape)) <= MOST_CELLS:
+        actual = oracle.wide(result) if result.layout == torch.strided else oracle.dense_of(result)
+        expected = reference(oracle.dense_of(s), oracle.stored_in(s), *others)
+        expected = expected.to(result.dtype)  # Integers wrap around.
+        torch.testing.assert_close(actual, oracle.wide(expected), rtol=1e-5, atol=1e-6)
+
+
+def run_round(rng):
+    case = inputs.random_case(rng)
+    sound = case.build()
+    for _ in range(4):
+        s = inputs.damaged_sparse(rng, sound) if rng.random() < 0.75 else sound
+        if s is None:
+            continue
+        maker = rng.choice(MAKERS)
+        function, reference, *others = maker(rng, case)
+        others = [maybe_damaged(rng, other) for other in others]
+        for device in ("cpu", "emulated"):
+            answered, result = attempt(device, function, s, *others)
+            if answered:
+                check_answer(result, s, reference, others)
+            yield maker.__name__, answered
