@@ -10,6 +10,7 @@ SHELL := bash -o pipefail
 JOBS ?= $(shell nproc)
 export MAX_JOBS ?= $(JOBS)
 TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n $(JOBS)')" 2> /dev/null)
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(TORCH)/include
 
@@ -34,7 +35,7 @@ demo: build
 
 # Test processes run side by side, so their idle threads must not spin.
 test: build emulation
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(if $(ENVIRONMENT),-n $(JOBS)) $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(WORKERS) $(ARGS)
 
 test-cuda: build
 	$(PYTHON) -m pytest -q --devices cuda $(ARGS)
@@ -74,7 +75,7 @@ sanitized: build
 	@cp $(SANITIZED)/cmake/libsparse_ext.so $(SANITIZED)/torch_sparse_ext/_C.so
 
 test-sanitized: sanitized
-	$(RUN_SANITIZED) -m pytest -q $(if $(ENVIRONMENT),-n $(JOBS)) --capture=sys --hypothesis-profile=brief \
+	$(RUN_SANITIZED) -m pytest -q $(WORKERS) --capture=sys --hypothesis-profile=brief \
 		-m "not integration" $(CURDIR)/test $(ARGS)
 
 fuzz: sanitized

@@ -1,5 +1,5 @@
 // Prints the float32 GFLOP/s of `threads` threads that do nothing but fused multiply-adds.
-// Usage: fma_peak THREADS. Built by benchmarks/limits.py for one vector width.
+// Usage: fma_peak THREADS. Built by benchmarks/measure.py for one vector width.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>

@@ -4,16 +4,17 @@ from pathlib import Path
 
 import torch
 
+import torch_sparse_ext as tse
+
 
 def read_mask(path):
     """An .smtx file has three lines: `rows, columns, nse`; the row offsets; the column indices."""
-    lines = Path(path).read_text(encoding="utf-8-sig").replace(",", " ").strip().splitlines()
     try:
-        (rows, columns, _), offsets, indices = (
-            [int(word) for word in line.split()] for line in lines
-        )
-        mask = torch.zeros(rows, columns, dtype=torch.bool)
-        mask[torch.repeat_interleave(torch.tensor(offsets).diff()), torch.tensor(indices)] = True
-    except (ValueError, IndexError, RuntimeError) as error:
-        raise SystemExit(f"{path} is not an .smtx file: {error}") from error
-    return mask
+        words = Path(path).read_text(encoding="utf-8-sig").replace(",", " ").split()
+        rows, columns, nse, *numbers = map(int, words)
+        offsets, indices = torch.tensor(numbers).split([rows + 1, nse])
+        stored = torch.ones(nse, dtype=torch.bool)
+        pattern = tse.RaggedSparse(offsets, indices, stored, (rows, columns), torch.sparse_csr)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise SystemExit(f"cannot read {path} as an .smtx file: {error}") from error
+    return pattern.to_dense()
