@@ -32,9 +32,8 @@ if options.device == "cuda":
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
 else:
     vectors = tse.build_info()["instruction_set"]
-    print(
-        f"torch {torch.__version__}, {threads} threads, {vectors}, FMA peak {measure.fma_peak(threads):.0f} GFLOP/s"
-    )
+    peak = measure.fma_peak(threads)
+    print(f"torch {torch.__version__}, {threads} threads, {vectors}, FMA peak {peak:.0f} GFLOP/s")
 
 if "peers" in tables:
     ratios = reports.against_peers(rows, setting, options.rounds)

@@ -10,7 +10,7 @@ PRUNED_NSE = (58_872, 20_000, 20_400, 21_700, 21_500, 16_100)
 
 
 def rising_mask(batch, rows, columns, low, high, block=1, scale=1):
-    """Density rises evenly from `low` to `high` across the batch, which is repeated `scale` times."""
+    """Density rises evenly from `low` to `high` across the batch, which `scale` repeats."""
     density = torch.linspace(low, high, batch).repeat(scale).view(-1, 1, 1)
     mask = torch.rand(batch * scale, rows // block, columns // block) < density
     return mask.repeat_interleave(block, 1).repeat_interleave(block, 2) if block > 1 else mask

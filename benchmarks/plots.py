@@ -15,7 +15,7 @@ BLOCKS = (1, 2, 4, 8, 16, 32)
 
 
 def crossover(setting, rounds):
-    """For each block size, dense time over ours at each density: (8, 1024, 1024) @ (8, 1024, 256)."""
+    """Dense time over ours, by block size and density: (8, 1024, 1024) @ (8, 1024, 256)."""
     other = inputs.randn(setting, 8, 1024, 256)
 
     def speedup(block, density):

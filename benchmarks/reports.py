@@ -28,7 +28,7 @@ def build(row, setting):
 
 
 def working_peers(workload, result):
-    """Checks that every peer agrees with `result`. One that this torch refuses is named in a note."""
+    """Checks that every peer agrees with `result`. One that torch refuses gets a note."""
     expected = workload.comparable(result)
     peers, notes = {}, []
     for name, peer in workload.peers.items():

@@ -1,4 +1,4 @@
-"""Converts a batch with uneven NSE, reshapes it and runs backward, checking each step against dense.
+"""Converts a batch with uneven NSE, reshapes it and runs backward, checking against dense.
 
 With no arguments the batch is generated. Given .smtx files of one shape, it is those pruned layers.
 """

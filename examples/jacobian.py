@@ -14,7 +14,7 @@ CHANNELS, OUTPUTS = 4, 3
 
 
 def model(images, w, library):
-    """(n, side, side, 4) to (n, outputs). `library` is torch or tse, which spell the steps alike."""
+    """(n, side, side, 4) to (n, outputs). `library` is torch or tse."""
     n, side = images.shape[:2]
     quads = library.reshape(images, (n, side, side, 2, 2))
     shuffled = library.permute(quads, (0, 1, 3, 2, 4))

@@ -6,6 +6,7 @@ instead prunes the feed-forward weights of a small transformer, and compares mem
 
 import argparse
 import io
+import statistics
 import timeit
 
 import torch
@@ -38,11 +39,8 @@ def keep_blocks(weight, keep):
 
 
 def pruned_weights(experts, outputs, inputs, least_sparse, most_sparse):
-    weight = (
-        (torch.rand(experts, outputs, inputs) + 0.1)
-        * torch.randn(experts, outputs, inputs).sign()
-        / inputs**0.5
-    )
+    shape = experts, outputs, inputs
+    weight = (torch.rand(shape) + 0.1) * torch.randn(shape).sign() / inputs**0.5  # No zeros.
     norms = block_norms(weight)
     sparsities = torch.linspace(least_sparse, most_sparse, experts)
     thresholds = torch.stack([each.quantile(q) for each, q in zip(norms, sparsities, strict=True)])
@@ -102,9 +100,8 @@ def prune_pretrained(sparsity):
             ("dense", weight.nbytes, lambda: x @ weight.mT),
             ("sparse", sparse.weight().nbytes, lambda: sparse(x)),
         ]:
-            print(
-                f"{name}: {size / 1e6:.1f} MB, {sorted(timeit.repeat(run, number=1, repeat=15))[7] * 1e3:.2f} ms"
-            )
+            seconds = statistics.median(timeit.repeat(run, number=1, repeat=15))
+            print(f"{name}: {size / 1e6:.1f} MB, {seconds * 1e3:.2f} ms")
 
 
 if __name__ == "__main__":

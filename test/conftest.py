@@ -1,4 +1,4 @@
-"""Every test that takes `device` runs on the CPU, on the emulated GPU, and on a GPU if there is one."""
+"""A test that takes `device` runs on the CPU, the emulated GPU, and a GPU if there is one."""
 
 import pytest
 import torch

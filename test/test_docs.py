@@ -13,7 +13,7 @@ import torch_sparse_ext as tse
 from calls import as_leaf
 from devices import ROOT
 from oracle import CSR
-from strategies import COMPLEX, EVERY_DTYPE, INTEGER, REAL, every_kind
+from strategies import COMPLEX, EVERY_DTYPE, REAL, every_kind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -64,6 +64,7 @@ def test_every_public_function_has_its_signature():
 
 
 SHAPE = (1, 2, 4, 4)
+INTEGER = [t for t in EVERY_DTYPE if not (t.is_floating_point or t.is_complex or t == torch.bool)]
 DTYPES = {"all": EVERY_DTYPE, "float": REAL, "complex": COMPLEX, "integer": INTEGER}
 SUPPORT = {
     name: columns

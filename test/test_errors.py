@@ -130,7 +130,7 @@ def test_what_is_no_tensor(case, other):
 @pytest.mark.parametrize("case", every_kind((2, 4, 6), density=0.9), ids=name_of)
 def test_too_small_an_nse(host_device, case):
     for x in (case.build(), oracle.dense_of(case.build())):
-        with pytest.raises(RuntimeError, match="to_sparse_csr: .*nse"):
+        with pytest.raises(RuntimeError, match=r"to_sparse_csr: .*nse"):
             tse.to_sparse_csr(x, nse=2)
 
 
@@ -185,7 +185,7 @@ def test_malformed_indices(host_device, case):
         damage(*oracle.arrays_of(s)[:-1])
         before = [array.clone() for array in oracle.arrays_of(s)]
         for operator in OPERATORS:
-            with pytest.raises(RuntimeError, match="sparse_ext::.*(expected|must)"):
+            with pytest.raises(RuntimeError, match=r"sparse_ext::.*(expected|must)"):
                 operator(s)
         assert all(map(torch.equal, before, oracle.arrays_of(s))), name
 

@@ -116,7 +116,7 @@ def test_with_values_takes_another_dense_shape(device):
     [
         ({"compressed_indices": [0, 1]}, "compressed_indices of shape [3]"),
         ({"compressed_indices": [0, 3, 2]}, "compressed_indices"),
-        ({"plain_indices": [0, 3]}, "index 3 is out of bounds for size 3"),
+        ({"plain_indices": [0, 3]}, "plain_indices must be within the size"),
         ({"plain_indices": [0.0, 1.0]}, "int32 or int64"),
         ({"values": [1.0]}, "as many indices as values"),
         ({"shape": (6,)}, "at least 2 dimensions"),
@@ -137,6 +137,12 @@ def test_the_constructor_checks_its_arguments(host_device, changes, detail):
     }
     with pytest.raises(RuntimeError, match=f"sparse_ext::RaggedSparse: .*{re.escape(detail)}"):
         tse.RaggedSparse(**arguments)
+
+
+@pytest.mark.parametrize("function", [torch.sum, lambda r: tse.masked_matmul(r, r, torch.eye(2))])
+def test_where_only_a_tensor_will_do(function):
+    with pytest.raises(TypeError, match="expected a tensor here, got a RaggedSparse"):
+        function(tse.to_ragged(torch.eye(2), CSR))
 
 
 def test_repr():

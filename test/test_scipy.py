@@ -85,7 +85,7 @@ def test_arrays_that_torch_cannot_share(name):
 def test_a_malformed_matrix(name, array, value, place):
     m = example(name)
     getattr(m, array)[place] = value
-    with pytest.raises(RuntimeError, match="sparse_ext::.*(expected|must)"):
+    with pytest.raises(RuntimeError, match=r"sparse_ext::.*(expected|must)"):
         tse.from_scipy(m)
 
 

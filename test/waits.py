@@ -1,4 +1,4 @@
-"""Calls in which the host must not wait for a GPU. Each maker returns one, with its inputs ready."""
+"""Calls in which the host must not wait for a GPU. Each maker returns one, ready to run."""
 
 import functools
 import math

@@ -1,7 +1,7 @@
 """Makes `ragged @ dense` mean the same under torch.compile as outside it.
 
-Dynamo sends `a @ b` to `__torch_function__`. Where `a` is no tensor it swaps the operands, and looks
-up the reflected method in a table that lacks `@`, so it would compute `b @ a`.
+Dynamo sends `a @ b` to `__torch_function__`. Where `a` is no tensor it swaps the operands, and
+looks up the reflected method in a table that lacks `@`, so it would compute `b @ a`.
 """
 
 import operator

@@ -218,7 +218,8 @@ class RaggedSparse:
     def _multiply(self, dense: Tensor, is_left: bool) -> Tensor:
         if isinstance(dense, RaggedSparse):
             raise RuntimeError(
-                "sparse_ext::matmul: expected one sparse and one strided operand, got two sparse ones"
+                "sparse_ext::matmul: expected one sparse and one strided operand, "
+                "got two sparse ones"
             )
         return ops._ragged_matmul(*self._arguments(), dense, is_left)
 
@@ -235,7 +236,11 @@ class RaggedSparse:
         """Serves `dense @ ragged` and `torch.matmul`, which is how torch.compile sees them."""
         operands = _matmul_operator.operands(function, args)
         if operands is None or kwargs:
-            return NotImplemented
+            name = getattr(function, "__name__", function)
+            raise TypeError(
+                f"sparse_ext::RaggedSparse: {name} expected a tensor here, got a RaggedSparse "
+                "(pass its values, to_padded() or to_dense())"
+            )
         a, b = operands
         return a._multiply(b, True) if isinstance(a, RaggedSparse) else b._multiply(a, False)
 

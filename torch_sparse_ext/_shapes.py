@@ -44,7 +44,8 @@ def _wrapped(name: str, dim: int, rank: int) -> int:
     rank = max(rank, 1)  # As in torch, a scalar has a dimension 0.
     if not -rank <= dim < rank:
         raise IndexError(
-            f"sparse_ext::{name}: expected a dimension in the range [{-rank}, {rank - 1}], got {dim}"
+            f"sparse_ext::{name}: expected a dimension in the range [{-rank}, {rank - 1}], "
+            f"got {dim}"
         )
     return dim % rank
 
@@ -64,7 +65,7 @@ def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
         raise RuntimeError(
             f"sparse_ext::flatten: expected start_dim up to end_dim, got {start_dim} and {end_dim}"
         )
-    return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
+    return reshape(input, [*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]])
 
 
 def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
@@ -81,7 +82,7 @@ def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
         raise RuntimeError(
             f"sparse_ext::unflatten: expected sizes that multiply to {size}, got {list(sizes)}"
         )
-    return reshape(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
+    return reshape(input, [*shape[:dim], *parts, *shape[dim + 1 :]])
 
 
 def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:

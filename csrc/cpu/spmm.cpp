@@ -48,8 +48,7 @@ class Multiplier {
   }
 
   void run() {
-    const int threads = threads_for(cost_of({0, pattern_.all_lines()}) *
-                                    static_cast<double>(task_.batch / pattern_.matrices));
+    const int threads = threads_for(total_cost());
     const std::vector<Piece> pieces = split(threads);
     // Each thread starts on a stretch of its own, where it reuses its panels, and then helps
     // others.
@@ -108,6 +107,11 @@ class Multiplier {
            static_cast<double>(rows) * (2 + vectors);
   }
 
+  double total_cost() const {
+    const int64_t repeats = task_.batch / pattern_.matrices;
+    return cost_of({0, pattern_.all_lines()}) * static_cast<double>(repeats);
+  }
+
   Range lines_of(int64_t batch) const {
     const int64_t first = batch % pattern_.matrices * pattern_.lines;
     return {first, first + pattern_.lines};
@@ -120,8 +124,7 @@ class Multiplier {
     if (threads == 1) {
       return {{{0, task_.batch}, all_panels, all_lines}};
     }
-    const double aim = cost_of({0, pattern_.all_lines()}) *
-                       static_cast<double>(task_.batch / pattern_.matrices) / (8.0 * threads);
+    const double aim = total_cost() / (8.0 * threads);
     std::vector<Piece> pieces;
     double open_cost = aim;
     for (int64_t batch = 0; batch < task_.batch; ++batch) {
@@ -251,7 +254,7 @@ class Multiplier {
     const int64_t segments = ceil_div(entries.end - entries.begin, kSegment);
     const int64_t size = task_.block_rows * task_.columns;
     const Scratch<T> sums(segments * size);
-    parallel_tasks(segments, static_cast<double>(segments * kSegment * (1 + size / 64)),
+    parallel_tasks(segments, static_cast<double>(segments * kSegment * ceil_div(size, 64)),
                    [&](int64_t i) {
                      const int64_t begin = entries.begin + i * kSegment;
                      int64_t bounds[2] = {begin, smaller(begin + kSegment, entries.end)};

@@ -55,7 +55,7 @@ __global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, 
         marks |= has_bits(pack.at[k], grid.nonzero_bits) ? 1U << k : 0;
       }
     }
-    marks = kCount == 1 ? __ballot_sync(0xffffffffU, marks)
+    marks = kCount == 1 ? __ballot_sync(0xffffffffU, marks != 0 ? 1 : 0)
                         : group.reduce(marks << group.lane() * kCount,
                                        [](unsigned a, unsigned b) { return a | b; });
     if (group.lane() == 0) {

@@ -1,7 +1,7 @@
 """The component operators on damaged copies of real calls.
 
-The two sets of kernels must agree. The emulated ones start from poisoned memory, so a result that is
-not wholly written shows too.
+The two sets of kernels must agree. The emulated ones start from poisoned memory, so a result that
+is not wholly written shows too.
 """
 
 import contextlib

@@ -9,7 +9,8 @@ import devices
 import oracle
 
 CLEAR = re.compile(
-    r"sparse_ext::\S+: |can't allocate memory|Storage size calculation overflowed|no tensor arguments"
+    r"sparse_ext::\S+: |can't allocate memory|Storage size calculation overflowed"
+    r"|no tensor arguments"
 )
 
 

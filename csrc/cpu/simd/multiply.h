@@ -107,7 +107,9 @@ struct BlockTiles {
     Sums<T, kRows, kVectors> sums;
     const int64_t begin = p.offsets[line];
     const int64_t end = end_of_line(p, line, begin);
-    const auto [first_block, row_stride, column_stride] = p.block;
+    const T* first_block = p.block.data;
+    const int64_t row_stride = p.block.row_stride;
+    const int64_t column_stride = p.block.column_stride;
     const int64_t dense_stride = p.dense_stride;
     const int64_t depth = p.block_columns;
     const int64_t height = p.block_rows;
