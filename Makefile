@@ -61,7 +61,8 @@ SANITIZED := $(CURDIR)/build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 CONFIGURE = cmake -G Ninja --log-level=ERROR -Wno-dev -DCMAKE_CXX_FLAGS="$(SANITIZERS)" \
 	-DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED="-O1"
-RUN_SANITIZED = cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+RUN_SANITIZED = cd $(SANITIZED) && \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048 \
 	UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive \
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	SPARSE_EXT_EMULATION=$(CURDIR)/build/emulation-sanitized/libemulation.so \

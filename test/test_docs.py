@@ -133,7 +133,8 @@ def test_the_table_of_support_is_true(name):
                 leaves[key] = leaf
             elif torch.is_tensor(value) and value.is_floating_point():
                 leaves[key] = value.requires_grad_()
-        loss = tse.to_dense(getattr(tse, name)(**arguments)).square().sum()
+        out = getattr(tse, name)(**arguments)
+        loss = (out if out.layout == torch.strided else tse.to_dense(out)).square().sum()
         grads = torch.autograd.grad(loss, [*leaves.values()], create_graph=True, allow_unused=True)
         reached = [key for key, grad in zip(leaves, grads, strict=True) if grad is not None]
         assert reached == gradients

@@ -50,6 +50,10 @@ def _wrapped(name: str, dim: int, rank: int) -> int:
     return dim % rank
 
 
+def _replaced(shape: Sequence[int], first: int, last: int, sizes: Sequence[int]) -> list[int]:
+    return [*shape[:first], *sizes, *shape[last + 1 :]]
+
+
 def transpose(input: S, dim0: int, dim1: int) -> S:
     """Like `torch.transpose`, but the layout is kept. `RaggedSparse.mT` flips it, for free."""
     rank = len(shape_of("transpose", "input", input))
@@ -65,7 +69,7 @@ def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
         raise RuntimeError(
             f"sparse_ext::flatten: expected start_dim up to end_dim, got {start_dim} and {end_dim}"
         )
-    return reshape(input, [*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]])
+    return reshape(input, _replaced(shape, start, end, [math.prod(shape[start : end + 1])]))
 
 
 def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
@@ -82,7 +86,7 @@ def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
         raise RuntimeError(
             f"sparse_ext::unflatten: expected sizes that multiply to {size}, got {list(sizes)}"
         )
-    return reshape(input, [*shape[:dim], *parts, *shape[dim + 1 :]])
+    return reshape(input, _replaced(shape, dim, dim, parts))
 
 
 def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
@@ -98,4 +102,4 @@ def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
 def unsqueeze(input: S, dim: int) -> S:
     """Like `torch.unsqueeze`."""
     dim = _wrapped("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
-    return reshape(input, (*input.shape[:dim], 1, *input.shape[dim:]))
+    return reshape(input, _replaced(input.shape, dim, dim - 1, [1]))
