@@ -17,7 +17,9 @@ def _tensor(array: Any) -> Tensor:
     """Shares the array's memory, unless torch could not use it or must not write to it."""
     if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    tensor = torch.from_numpy(array)
+    # NumPy gives an empty array strides of 0, which torch's invariant check refuses.
+    return tensor if array.size else tensor.new_empty(array.shape)
 
 
 def _array(tensor: Tensor) -> Any:

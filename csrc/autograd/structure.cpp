@@ -113,6 +113,7 @@ struct Rearrange : Function<Rearrange> {
     save(ctx, {out[3], o.merge ? out[4] : Tensor()}, {{}, o.pattern.format});
     ctx->saved_data["nse"] = values.sym_size(0);
     ctx->saved_data["unit"] = o.unit;
+    ctx->saved_data["units"] = out[0].sym_numel() / o.unit;
     ctx->set_materialize_grads(false);
     if (!o.with_maps) {
       out[3] = out[3].new_empty({0});
@@ -127,7 +128,7 @@ struct Rearrange : Function<Rearrange> {
     }
     const Saved saved(ctx);
     const int64_t unit = ctx->saved_data["unit"].toInt();
-    const Tensor units = as_rows(grads[0], grads[0].sym_numel() / unit, {unit});
+    const Tensor units = as_rows(grads[0], ctx->saved_data["units"].toSymInt(), {unit});
     const Tensor spread =
         call::spread_values(units, saved[0], saved.optional(1), saved[0].sym_size(0));
     return {as_rows(spread, ctx->saved_data["nse"].toSymInt(), saved.format().entry_shape()), {}};

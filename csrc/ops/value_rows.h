@@ -17,6 +17,13 @@ inline at::Tensor kept(const at::Tensor& values, at::Tensor keep) {
   while (keep.dim() < values.dim()) {
     keep = keep.unsqueeze(-1);
   }
+  const at::ScalarType dtype = values.scalar_type();
+  if (c10::isBarebonesUnsignedType(dtype)) {  // where() lacks these in torch 2.11.
+    const auto same_size = dtype == at::kUInt16   ? at::kShort
+                           : dtype == at::kUInt32 ? at::kInt
+                                                  : at::kLong;
+    return kept(values.view(same_size), keep).view(dtype);
+  }
   return values.where(keep, values.new_zeros({}));
 }
 
