@@ -86,7 +86,7 @@ def masked_product(setting):
     return Workload(ours, peers, comparable, flops=2 * r.values.numel() * 256, note=note)
 
 
-@row("attention, forward and backward", 5)
+@row("attention, forward and backward", 5, memory_bound=None)
 def attention(setting):
     heads = 8 * setting.scale
     blocks = inputs.rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(
@@ -113,8 +113,8 @@ def attention(setting):
     return Workload(Contender(ours, fresh(mask)), peers, list, flops=12 * mask.values.numel() * 64)
 
 
-@row("dense @ CSR", 1, block=1)
-@row("dense @ BSR", 1, block=16)
+@row("dense @ CSR", 1, memory_bound=3, block=1)
+@row("dense @ BSR", 1, memory_bound=3, block=16)
 def product_on_the_right(setting, block):
     dense, r, note = weights(setting, block)
     other = inputs.randn(setting, len(dense), 256, dense.shape[1])
@@ -126,8 +126,8 @@ def product_on_the_right(setting, block):
     return Workload(ours, peers, stacked, flops=2 * r.values.numel() * 256, note=note)
 
 
-@row("CSR product, backward", 1, block=1)
-@row("BSR product, backward", 1, block=16)
+@row("CSR product, backward", 1, memory_bound=3, block=1)
+@row("BSR product, backward", 1, memory_bound=3, block=16)
 def backward(setting, block):
     """Both gradients. The forward pass is not timed."""
     dense, r, note = weights(setting, block)
@@ -183,7 +183,7 @@ def graph_product(setting, width, index_dtype=torch.int64):
     )
 
 
-@row("training step, 90% block sparsity", 4)
+@row("training step, 90% block sparsity", 4, memory_bound=None)
 def training_step(setting):
     """The layer of examples/pruned_experts.py: forward, loss, backward and Adam."""
     experts, tokens, features = 8 * setting.scale, 256, 1024

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 import timeit
 from dataclasses import replace
 
@@ -9,7 +10,8 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import measure
+from . import inputs, measure
+from .workload import Contender, Row, Workload
 
 
 def print_line(*cells):
@@ -91,6 +93,10 @@ def threads(count):
     torch.set_num_threads(before)
 
 
+def plain_copy(setting):
+    return Workload(Contender(inputs.randn(setting, 3_000_000 * setting.scale).clone))
+
+
 def scaling(rows, setting, rounds):
     """Ours alone: threads, bfloat16, ten times the size, and peak memory over the result's."""
     print_header(
@@ -114,7 +120,7 @@ def scaling(rows, setting, rounds):
         size = measure.bytes_in(result)
         return f"{peak / size:.2f}x" if size > 2**22 else f"{peak / 2**20:.1f} MB"
 
-    for row in rows:
+    for row in [*rows, Row("for scale: torch's clone of 12 MB", 0, plain_copy, None)]:
         ours = build(row, setting).ours
         one, two, peak = timed(ours, 1), timed(ours), memory(ours)
         half = timed(build(row, replace(setting, dtype=torch.bfloat16)).ours)
@@ -128,7 +134,7 @@ def scaling(rows, setting, rounds):
             large,
             peak,
             memory(ours),
-            f"{row.memory_bound:g}x",
+            f"{row.memory_bound:g}x" if row.memory_bound else "",
         )
 
 
@@ -148,9 +154,12 @@ def overhead(setting):
         "matmul": tuple(bind(tse.matmul, each, x) for each in (r, s)),
         "masked_matmul": tuple(bind(tse.masked_matmul, x, x, each) for each in (r, s)),
         "softmax": tuple(bind(tse.softmax, each) for each in (r, s)),
+        "for scale: torch's conversion of one matrix": (None, x[1].to_sparse_csr),
     }
     print_header("call on a (2, 2, 2) input", "ragged (µs)", "padded (µs)")
     for name, pair in calls.items():
-        print_line(
-            name, *(f"{sorted(timeit.repeat(call, number=1000))[2] * 1e3:.1f}" for call in pair)
-        )
+        print_line(name, *(microseconds(call) if call else "" for call in pair))
+
+
+def microseconds(call):
+    return f"{statistics.median(timeit.repeat(call, number=1000, repeat=9)) * 1e3:.1f}"

@@ -45,7 +45,7 @@ class Row:
     name: str
     target: float
     build: Callable
-    memory_bound: float = 1.5
+    memory_bound: float | None = 1.5  # 3 with a sort or a transposition; None for many operators.
 
 
 ROWS = []

@@ -1,12 +1,18 @@
 // The bookkeeping of a stable counting sort whose input is shared among threads in order.
 #pragma once
 
+#include <bit>
 #include <utility>
 #include <vector>
 
 #include "core/portability.h"
 
 namespace sparse_ext::cpu {
+
+// The bits that any number in [0, bound) needs.
+inline int bits_below(int64_t bound) {
+  return bound <= 1 ? 0 : static_cast<int>(std::bit_width(static_cast<uint64_t>(bound - 1)));
+}
 
 class Partition {
  public:

@@ -18,10 +18,6 @@ constexpr int64_t kBucketItems = 2048;     // Aimed at: two buffers of these fit
 constexpr int64_t kCachedItems = 1 << 16;  // A larger bucket is sorted by all threads.
 constexpr int kCostPerItem = 4;
 
-int bits_below(int64_t bound) {
-  return bound <= 1 ? 0 : static_cast<int>(std::bit_width(static_cast<uint64_t>(bound - 1)));
-}
-
 // Writes item(i) to `out` in the stable order of digit(i), and returns where each digit starts.
 template <class Item, class Digit, class MakeItem>
 std::vector<int64_t> partition(int64_t count, int bits, Digit digit, MakeItem item, Item* out) {
@@ -241,15 +237,27 @@ void sort(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound) {
       keys, count, bound, bits_below(count), [](int64_t i) { return i; }, order);
 }
 
-void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
+void sort_values(Stream stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
                  int64_t count, int64_t bound) {
   with_word(value_bytes, [&](auto word) {
     using Word = decltype(word);
     if constexpr (sizeof(Word) <= 4) {
-      sort_tagged(
-          keys, count, bound, 8 * sizeof(Word),
-          [words = reinterpret_cast<const Word*>(values)](int64_t i) { return words[i]; },
-          reinterpret_cast<Word*>(sorted));
+      const auto* words = reinterpret_cast<const Word*>(values);
+      auto* out = reinterpret_cast<Word*>(sorted);
+      const int free_bits = 64 - KeySplit(count, bound).low_bits;
+      if (free_bits >= 8 * value_bytes || free_bits < bits_below(count)) {
+        sort_tagged(
+            keys, count, bound, 8 * value_bytes, [words](int64_t i) { return words[i]; }, out);
+        return;
+      }
+      // Only an index fits beside the key. Wider items would take twice the memory.
+      const Scratch<int64_t> order(count);
+      sort(stream, keys, order.data(), count, bound);
+      parallel_ranges(count, kCostPerItem, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          out[i] = words[order.data()[i]];
+        }
+      });
     }
   });
 }

@@ -3,7 +3,6 @@
 // One pass over a large matrix would write to more places at once than the cache holds. So its
 // entries are first dealt into a few bands of plain indices, and each band is then sorted in cache.
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -17,7 +16,8 @@ namespace {
 
 constexpr int kCostPerEntry = 4;
 constexpr int64_t kCachedEntries = 1 << 16;
-constexpr int kBandBits = 7;
+constexpr int kFewestBandBits = 7;
+constexpr int kMostBandBits = 10;  // Dealing to more bands costs more than their size saves.
 
 // Word is void where no values move.
 template <class Index, class Word>
@@ -115,8 +115,9 @@ class Transposer {
   void sort_by_bands(int64_t matrix) const {
     const int64_t first = first_entry(matrix);
     const int64_t nse = first_entry(matrix + 1) - first;
-    const int shift = std::clamp(
-        static_cast<int>(std::bit_width(static_cast<uint64_t>(in_.width - 1))) - kBandBits, 0, 16);
+    const int band_bits =
+        std::clamp(bits_below(nse / kCachedEntries), kFewestBandBits, kMostBandBits);
+    const int shift = std::clamp(bits_below(in_.width) - band_bits, 0, 16);
     const int64_t bands = ((in_.width - 1) >> shift) + 1;
     const int threads = threads_for(static_cast<double>(nse) * kCostPerEntry);
     const auto share = [&](int thread) { return first + part_begin(nse, threads, thread); };
