@@ -6,7 +6,7 @@ import torch_sparse_ext as tse
 from examples.smtx import read_mask
 
 # The entries of the six pruned layers, for generated stand-ins.
-PRUNED_NSE = (58_872, 20_000, 20_400, 21_700, 21_500, 16_100)
+PRUNED_NSE = (58_872, 19_051, 19_537, 21_054, 20_900, 16_100)
 
 
 def rising_mask(batch, rows, columns, low, high, block=1, scale=1):

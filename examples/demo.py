@@ -34,8 +34,10 @@ def check(x, sparse, in_stored_block):
 
 def show(x, layout, convert, block):
     print(f"\n{layout}, {block}x{block} blocks")
+    options = {"layout": layout, "blocksize": (block, block)}
+    loop = milliseconds(lambda: [matrix.to_sparse(**options) for matrix in x.detach()])
     try:
-        x.detach().to_sparse(layout=layout, blocksize=(block, block))
+        x.detach().to_sparse(**options)
     except RuntimeError as error:
         print(f"  torch:          {str(error).splitlines()[0]}")
 
@@ -59,7 +61,6 @@ def show(x, layout, convert, block):
         f"ragged {ragged.nbytes / 1e6:.1f}"
     )
     x = x.detach()
-    loop = milliseconds(lambda: [m.to_sparse(layout=layout, blocksize=(block, block)) for m in x])
     print(
         f"  time (ms):      torch's loop {loop:.1f}, "
         f"padded {milliseconds(lambda: convert(x, block)):.1f}, "
