@@ -6,7 +6,8 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import compute_rows, measure, plots, reports  # noqa: F401
+from . import compute_rows, measure, reports  # noqa: F401
+from .crossover import crossover
 from .workload import ROWS, Setting
 
 TABLES = ("peers", "overhead", "scaling", "crossover")
@@ -22,6 +23,9 @@ options = parser.parse_args()
 if options.device == "cuda" and not torch.cuda.is_available():
     print("No GPU is visible, so nothing was measured.")
     raise SystemExit
+
+if options.plots:
+    from . import plots
 
 warnings.filterwarnings("ignore", "Sparse .*")
 setting = Setting(options.device, data=options.data)
@@ -44,6 +48,6 @@ if "overhead" in tables:
 if "scaling" in tables:
     reports.scaling(rows, setting, options.rounds)
 if "crossover" in tables:
-    curves = plots.crossover(setting, min(options.rounds, 5))
+    curves = crossover(setting, options.rounds)
     if options.plots:
         plots.draw_crossover(curves, options.plots / "crossover.png")

@@ -62,6 +62,11 @@ def product(setting, block):
     peers = {f"torch {name}": each(torch.matmul, form, other) for name, form in forms.items()}
     if setting.has_scipy:
         peers["torch CSR, sum"] = each(sum_product, forms["CSR"], other)
+    if setting.device == "cuda" and "BSR" in forms:
+        from torch.sparse._triton_ops import bsr_dense_mm
+
+        if bsr_dense_mm is not None:  # Without Triton.
+            peers["torch BSR, Triton"] = each(bsr_dense_mm, forms["BSR"], other)
     peers["dense"] = Contender(lambda: dense @ other)
     return Workload(
         Contender(lambda: r @ other), peers, stacked, flops=2 * r.values.numel() * 256, note=note

@@ -1,8 +1,5 @@
-"""Conversion, reshape, triplets and permutation."""
+"""Conversion, reshape, triplets and permutation. CPU peers are imported only where they run."""
 
-import numpy as np
-import scipy.sparse
-import sparse as pydata
 import torch
 
 import torch_sparse_ext as tse
@@ -27,8 +24,8 @@ def entries(result):
         result = result.to_sparse_coo().coalesce().cpu()
         indices, values = result.indices(), result.values()
     else:
-        result = result if isinstance(result, pydata.COO) else result.tocoo()
-        indices = torch.from_numpy(np.array(result.coords, dtype=np.int64))
+        result = result if hasattr(result, "coords") else result.tocoo()
+        indices = torch.stack([torch.from_numpy(index).long() for index in result.coords])
         return entries(
             torch.sparse_coo_tensor(indices, torch.from_numpy(result.data), result.shape)
         )
@@ -59,10 +56,10 @@ def conversion(setting, layout):
     name = str(layout).removeprefix("torch.sparse_")
     peers = {"torch": lambda: [m.to_sparse(layout=layout, blocksize=blocksize) for m in x]}
     if setting.has_scipy and layout != BSC:
-        make, options = (
-            getattr(scipy.sparse, f"{name}_array"),
-            {"blocksize": blocksize} if blocksize else {},
-        )
+        import scipy.sparse
+
+        make = getattr(scipy.sparse, f"{name}_array")
+        options = {"blocksize": blocksize} if blocksize else {}
         peers["SciPy"] = lambda: [make(m, **options) for m in x.numpy()]
     pad, arguments = getattr(tse, f"to_sparse_{name}"), [blocksize] if blocksize else []
     beside = {"padded": lambda: pad(x, *arguments)}
@@ -84,6 +81,8 @@ def coo_reshape(setting):
 
     peers = {"torch": by_arithmetic}
     if setting.has_scipy:
+        import sparse as pydata
+
         matrix = as_scipy(s)
         array = pydata.COO(
             indices.numpy(), values.numpy(), tuple(s.shape), has_duplicates=False, sorted=True
@@ -137,6 +136,8 @@ def triplets(setting, skewed):
         ).to_sparse_csr()
     }
     if setting.has_scipy:
+        import scipy.sparse
+
         peers["SciPy"] = lambda: scipy.sparse.csr_array(
             (values.numpy(), (rows.numpy(), columns.numpy())), size
         )

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-BUILD_TOOLS = ["setuptools>=77", "ninja"]
+BUILD_TOOLS = ["setuptools>=70.1", "ninja"]
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "scipy", "numpy"]
 
 

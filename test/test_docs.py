@@ -28,6 +28,8 @@ def blocks(page):
 def test_samples(page):
     assert {language for language, _ in blocks(page)} <= {"pycon", "sh"}
     source = "\n".join(code for language, code in blocks(page) if language == "pycon")
+    if "import scipy" in source:
+        pytest.importorskip("scipy")
     names = {} if page.name == "README.md" else {"math": math, "torch": torch, "tse": tse}
     samples = doctest.DocTestParser().get_doctest(source, names, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(samples).failed == 0
