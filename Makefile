@@ -11,8 +11,10 @@ JOBS ?= $(shell nproc)
 export MAX_JOBS ?= $(JOBS)
 TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n $(JOBS)')" 2> /dev/null)
+# conda keeps c10's headers in the environment's own folder.
+C10_INCLUDE = $(if $(wildcard $(TORCH)/include/c10),$(TORCH),$(abspath $(TORCH)/../../../..))/include
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(TORCH)/include
+EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(C10_INCLUDE)
 
 .PHONY: build emulation demo test test-cuda bench lint format sanitized test-sanitized \
 	fuzz test-cmake clean
@@ -49,7 +51,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m mypy
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp csrc/cuda/*.cu test/emulation/*.cpp | xargs -P$(JOBS) -n1 \
-		build_support/tidy.sh $(TORCH)/include
+		build_support/tidy.sh $(C10_INCLUDE)
 
 format: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check --fix-only --quiet
