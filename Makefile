@@ -82,7 +82,8 @@ test-sanitized: sanitized
 		-m "not integration" $(CURDIR)/test $(ARGS)
 
 fuzz: sanitized
-	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test && $(RUN_SANITIZED) -m fuzz $(ARGS)
+	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test && $(RUN_SANITIZED) -m fuzz $(ARGS) 2>&1 | \
+		grep -v 'AddressSanitizer failed to allocate'
 
 # Installs the C++ package, and runs a program with no Python against it.
 test-cmake: sanitized

@@ -110,3 +110,12 @@ def test_what_scipy_cannot_take():
         tse.to_scipy(torch.eye(2))
     with pytest.raises(TypeError, match="bfloat16"):
         tse.to_scipy(torch.eye(2).bfloat16().to_sparse())
+
+
+@pytest.mark.parametrize("step", [2, -1])
+@pytest.mark.parametrize("nse", [0, 1])
+def test_short_arrays_with_odd_strides(step, nse):
+    m = sparse.csr_array((1, 2))
+    m.indptr[1] = nse
+    m.indices, m.data = np.ones(2, m.indptr.dtype)[::step][:nse], np.ones(2)[::step][:nse]
+    oracle.assert_means(tse.from_scipy(m), torch.tensor([[0.0, nse]]).double())

@@ -15,11 +15,12 @@ _LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.spars
 
 def _tensor(array: Any) -> Tensor:
     """Shares the array's memory, unless torch could not use it or must not write to it."""
-    if not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
+    is_usable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
+    if not is_usable or min(array.strides) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     tensor = torch.from_numpy(array)
-    # NumPy gives an empty array strides of 0, which torch's invariant check refuses.
-    return tensor if array.size else tensor.new_empty(array.shape)
+    # With one element or none, NumPy calls any stride contiguous. torch's invariant check does not.
+    return tensor if array.size > 1 else tensor.new_empty(array.shape).copy_(tensor)
 
 
 def _array(tensor: Tensor) -> Any:

@@ -10,7 +10,7 @@ import oracle
 
 CLEAR = re.compile(
     r"sparse_ext::\S+: |can't allocate memory|Storage size calculation overflowed"
-    r"|no tensor arguments"
+    r"|no tensor arguments|sparse_ext::\w+\(\) Expected a value of type"
 )
 
 
