@@ -1,6 +1,5 @@
 """The tables that `make bench` prints, as Markdown."""
 
-import contextlib
 import functools
 import statistics
 import timeit
@@ -48,9 +47,8 @@ def working_peers(workload, result):
 
 def limit_of(workload, result, ms, device):
     if not workload.flops:
-        return (
-            f"{measure.memory_limit(workload.input_bytes, measure.bytes_in(result), device):.2f} ms"
-        )
+        written = measure.bytes_in(result) - workload.shared_bytes
+        return f"{measure.memory_limit(workload.input_bytes, written, device):.2f} ms"
     rate = workload.flops / ms / 1e6
     if device != "cpu":
         return f"{rate:.0f} GFLOP/s reached"
@@ -85,12 +83,12 @@ def against_peers(rows, setting, rounds):
     return ratios
 
 
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    yield
-    torch.set_num_threads(before)
+def on_threads(count, contender):
+    def prepare():
+        torch.set_num_threads(count)
+        return contender.prepare()
+
+    return Contender(contender.run, prepare)
 
 
 def plain_copy(setting):
@@ -111,9 +109,7 @@ def scaling(rows, setting, rounds):
     )
     setting = replace(setting, with_peers=False)
 
-    def timed(contender, count=2):
-        with threads(count):
-            return measure.medians({"": contender}, setting.device, rounds)[""]
+    threads = torch.get_num_threads()
 
     def memory(contender):
         peak, result = measure.peak_memory(contender, setting.device)
@@ -121,21 +117,23 @@ def scaling(rows, setting, rounds):
         return f"{peak / size:.2f}x" if size > 2**22 else f"{peak / 2**20:.1f} MB"
 
     for row in [*rows, Row("for scale: torch's clone of 12 MB", 0, plain_copy, None)]:
-        ours = build(row, setting).ours
-        one, two, peak = timed(ours, 1), timed(ours), memory(ours)
-        half = timed(build(row, replace(setting, dtype=torch.bfloat16)).ours)
-        ours = build(row, replace(setting, scale=10)).ours
-        large = f"{timed(ours) / two:.1f}x"
+        usual, half, large = (
+            build(row, replace(setting, **changes)).ours
+            for changes in ({}, {"dtype": torch.bfloat16}, {"scale": 10})
+        )
+        variants = {"one": (1, usual), "two": (2, usual), "half": (2, half), "large": (2, large)}
+        times = measure.medians(
+            {name: on_threads(*each) for name, each in variants.items()}, setting.device, rounds
+        )
         print_line(
             row.name,
-            f"{one:.2f}",
-            f"{two:.2f}",
-            f"{half:.2f}",
-            large,
-            peak,
-            memory(ours),
+            *(f"{times[name]:.2f}" for name in ("one", "two", "half")),
+            f"{times['large'] / times['two']:.1f}x",
+            memory(usual),
+            memory(large),
             f"{row.memory_bound:g}x" if row.memory_bound else "",
         )
+    torch.set_num_threads(threads)
 
 
 def overhead(setting):

@@ -39,10 +39,10 @@ def as_scipy(s):
     return matrix
 
 
-def workload(ours, peers, input_bytes, beside=()):
+def workload(ours, peers, input_bytes, beside=(), shared_bytes=0):
     peers = {name: Contender(run) for name, run in peers.items()}
     beside = {name: Contender(run) for name, run in dict(beside).items()}
-    return Workload(Contender(ours), peers, entries, beside, input_bytes)
+    return Workload(Contender(ours), peers, entries, beside, input_bytes, shared_bytes=shared_bytes)
 
 
 @row("to CSC", 6, layout=CSC)
@@ -91,7 +91,9 @@ def coo_reshape(setting):
             "SciPy": lambda: matrix.reshape(shape),
             "pydata/sparse": lambda: array.reshape(shape),
         }
-    return workload(lambda: tse.reshape(s, shape), peers, indices.nbytes)
+    return workload(
+        lambda: tse.reshape(s, shape), peers, indices.nbytes, shared_bytes=values.nbytes
+    )
 
 
 def large_csr(setting):
@@ -118,7 +120,8 @@ def csr_reshape(setting):
         matrix = as_scipy(r)
         peers["SciPy"] = lambda: matrix.reshape(shape).tocsr()
     beside = {"padded": lambda: tse.reshape(padded, shape)}
-    return workload(lambda: tse.reshape(r, shape), peers, r.nbytes - r.values.nbytes, beside)
+    shared = r.values.nbytes
+    return workload(lambda: tse.reshape(r, shape), peers, r.nbytes - shared, beside, shared)
 
 
 @row("triplets, 90% in one row", 1, memory_bound=3, skewed=True)

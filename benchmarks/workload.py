@@ -37,6 +37,7 @@ class Workload:
     beside: dict = field(default_factory=dict)  # Our own variants, with no target.
     input_bytes: int = 0  # For rows that memory limits,
     flops: int = 0  # and for those that arithmetic does.
+    shared_bytes: int = 0  # Of the result, those that are the input's and are not written.
     note: str = ""
 
 

@@ -60,10 +60,15 @@ SPARSE_HD constexpr int64_t round_up(int64_t n, int64_t multiple) {
   return ceil_div(n, multiple) * multiple;
 }
 
+constexpr int kToL1 = 3;
+constexpr int kToL2 = 2;
+
 // On the host. Any address may be asked for, so the sum is not pointer arithmetic.
+template <int kCache = kToL1>
 inline __attribute__((always_inline)) void prefetch(const void* base, uint64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
+                     kCache);
 }
 
 }  // namespace sparse_ext

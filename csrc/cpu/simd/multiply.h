@@ -129,7 +129,7 @@ struct BlockTiles {
       // Between them, a line's strips ask for all of a block that is some way ahead.
       const T* upcoming = block_of(smaller(entry + kBlocksAhead, p.nse - 1)) + row;
       for (int64_t k = 0; k < depth; ++k) {
-        __builtin_prefetch(upcoming + k * height, 0, 2);
+        prefetch<kToL2>(upcoming, k * height * sizeof(T));
         sums.add(a + k * column_stride, row_stride, b + k * dense_stride, lanes);
       }
     }
@@ -153,25 +153,45 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
   }
 }
 
+// 16 bytes of from[index[i]]. Gather instructions are no faster, and on some CPUs slow.
+template <class T, class Index>
+SPARSE_HD auto gather_short(const T* from, const Index* index) {
+  typename VectorOf<T, 16 / sizeof(T)>::type vector;
+  SPARSE_UNROLL
+  for (size_t lane = 0; lane < 16 / sizeof(T); ++lane) {
+    vector[lane] = from[index[lane]];
+  }
+  return vector;
+}
+
 template <class T, class Index, bool kOrdered>
 SPARSE_HD void make_terms(const LineProduct<T>& p, const Index* plain, int64_t begin, int64_t end,
                           T* __restrict terms) {
-  constexpr int64_t kGroup = 8;
-  const auto make = [&](int64_t entry) {
-    terms[entry - begin] =
-        p.block.data[kOrdered ? p.order[entry] : entry] * p.dense[plain[entry] * p.dense_stride];
-  };
+  constexpr int64_t kGroup = 64 / sizeof(Index);
+  constexpr int64_t kEntriesAhead = 4096;  // Past the lines whose indices are checked next.
+  const T* values = p.block.data;
   int64_t entry = begin;
-  for (; entry + kGroup <= end; entry += kGroup) {
-    prefetch(plain + entry, kStreamAhead);
-    prefetch(p.block.data + entry, kStreamAhead);
-    SPARSE_UNROLL
-    for (int64_t i = 0; i < kGroup; ++i) {
-      make(entry + i);
+  if constexpr (!kIsComplex<T>) {
+    for (; p.dense_stride == 1 && entry + kGroup <= end; entry += kGroup) {
+      prefetch<kToL2>(plain + entry, kEntriesAhead * sizeof(Index));
+      prefetch<kToL2>(values + entry, kStreamAhead);
+      SPARSE_UNROLL
+      for (int64_t i = 0; i < kGroup; i += 16 / sizeof(T)) {
+        auto products = gather_short(p.dense, plain + entry + i);
+        auto factors = products;
+        if constexpr (kOrdered) {
+          factors = gather_short(values, p.order + entry + i);
+        } else {
+          std::memcpy(&factors, values + entry + i, sizeof(factors));
+        }
+        products *= factors;
+        std::memcpy(terms + entry + i - begin, &products, sizeof(products));
+      }
     }
   }
   for (; entry < end; ++entry) {
-    make(entry);
+    terms[entry - begin] =
+        values[kOrdered ? p.order[entry] : entry] * p.dense[plain[entry] * p.dense_stride];
   }
 }
 
