@@ -63,10 +63,17 @@ def peak_memory(contender, device):
     def high_water():
         return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
-    ctypes.CDLL(None).malloc_trim(0)
+    def allow_huge_pages(allowed):
+        set_thp_disable = 41
+        libc.prctl(set_thp_disable, *map(ctypes.c_ulong, (not allowed, 0, 0, 0)))
+
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = high_water()
+    allow_huge_pages(False)  # They would add up to 4 MB to each array, by the heap's history.
     result = contender.run(*arguments)
+    allow_huge_pages(True)
     return high_water() - before, result
 
 
