@@ -86,6 +86,17 @@ SPARSE_HD uint64_t nonzero_lanes(const char* data, uint64_t mask) {
 #endif
 }
 
+// Called for each cache line of one window of pages, it asks for all of the next window, in an
+// order that takes the pages in turns. Memory serves several streams faster than one.
+SPARSE_HD void prefetch_across_pages(const char* data) {
+  constexpr uint64_t kLine = 64;
+  constexpr uint64_t kPage = 4096;
+  constexpr uint64_t kPages = 8;
+  const uint64_t within = address_of(data) % (kPages * kPage);
+  const uint64_t turn = within / kLine;
+  prefetch(data, kPages * kPage - within + turn % kPages * kPage + turn / kPages * kLine);
+}
+
 template <class Word>
 void mark_words(const char* data, int64_t count, uint64_t mask, uint64_t* bits) {
   for (; count >= 64; count -= 64, data += 64 * sizeof(Word)) {
@@ -93,7 +104,7 @@ void mark_words(const char* data, int64_t count, uint64_t mask, uint64_t* bits) 
     SPARSE_UNROLL
     for (int lane = 0; lane < 64; lane += kLanes<Word>) {
       if (lane * sizeof(Word) % 64 == 0) {
-        prefetch(data, lane * sizeof(Word) + kStreamAhead);
+        prefetch_across_pages(data + lane * sizeof(Word));
       }
       word |= nonzero_lanes<Word>(data + lane * sizeof(Word), mask) << lane;
     }

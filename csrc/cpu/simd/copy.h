@@ -9,6 +9,7 @@ namespace {
 template <int64_t kPiece>
 void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
                   const char* upcoming) {
+  constexpr int64_t kWritesAhead = 2048;
   const int64_t count = runs.count;
   const int64_t stride = runs.stride[0];
   const bool is_one_axis = runs.outermost == 0;
@@ -17,9 +18,11 @@ void copy_runs_by(const char* from, const IndexMap& runs, int64_t run_bytes, cha
     const int64_t offset = is_one_axis ? run * stride : runs(run);
     for (int64_t done = 0; done < last; done += kPiece) {
       prefetch(upcoming, offset + done);
+      prefetch(to, kWritesAhead + done);
       std::memcpy(to + done, from + offset + done, kPiece);
     }
     prefetch(upcoming, offset + last);
+    prefetch(to, kWritesAhead + last);
     std::memcpy(to + last, from + offset + last, kPiece);
   }
 }

@@ -11,6 +11,7 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int kBlocksAhead = 24;
+constexpr int kOutputRowsAhead = 2;
 
 template <class T, int kRows, int kVectors>
 struct Sums {
@@ -142,6 +143,11 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
                                                  Lanes lanes) {
   const LineProduct<T> p = product;
   for (int64_t line = p.begin; line < p.end; ++line) {
+    T* out = p.out + (line - p.begin) * p.out_stride + column;
+    SPARSE_UNROLL
+    for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
+      prefetch(out, kOutputRowsAhead * p.out_stride * sizeof(T) + byte);
+    }
     Sums<T, 1, kVectors> sums;
     const int64_t begin = p.offsets[line];
     const int64_t end = end_of_line(p, line, begin);
@@ -149,7 +155,7 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       const int64_t source = p.order != nullptr ? p.order[entry] : entry;
       sums.add(p.block.data + source, 0, p.dense + p.plain[entry] * p.dense_stride + column, lanes);
     }
-    sums.store(p.out + (line - p.begin) * p.out_stride + column, 0, lanes);
+    sums.store(out, 0, lanes);
   }
 }
 
