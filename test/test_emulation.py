@@ -1,4 +1,4 @@
-"""The emulation can fail, and what it counts is within the design's budget."""
+"""The emulation can fail, and what it counts is within the documented budget."""
 
 import math
 import re

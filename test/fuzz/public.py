@@ -54,9 +54,9 @@ def maybe_damaged(rng, argument):
 
 def random_format(rng, layouts=LAYOUTS):
     layout = rng.choice(layouts)
-    return layout, maybe_damaged(
-        rng, (rng.choice([1, 1, 2]), rng.choice([1, 1, 3]))
-    ) if layout in BLOCKED else None
+    if layout not in BLOCKED:
+        return layout, None
+    return layout, maybe_damaged(rng, (rng.choice([1, 1, 2]), rng.choice([1, 1, 3])))
 
 
 # Each gives the function, its reference on (dense, stored), and its other tensors.
@@ -120,8 +120,9 @@ def shape_function(rng, case):
             ("unflatten", (a, (1, -1))),
         ]
     )
-    return lambda s: getattr(tse, name)(s, *arguments), lambda dense, stored: getattr(torch, name)(
-        dense, *arguments
+    return (
+        lambda s: getattr(tse, name)(s, *arguments),
+        lambda dense, stored: getattr(torch, name)(dense, *arguments),
     )
 
 
@@ -185,8 +186,9 @@ def masked_matmul(rng, case):
 
 def softmax(rng, case):
     dim = maybe_damaged(rng, rng.randint(-len(case.shape), 0))
-    return lambda s: tse.to_dense(tse.softmax(s, dim)), lambda dense, stored: oracle.softmax_of(
-        dense, stored, dim
+    return (
+        lambda s: tse.to_dense(tse.softmax(s, dim)),
+        lambda dense, stored: oracle.softmax_of(dense, stored, dim),
     )
 
 
