@@ -28,7 +28,9 @@ target_include_directories(
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(sparse_ext PUBLIC sparse_ext::libtorch)
 target_link_options(sparse_ext PRIVATE -fopenmp)
-set_target_properties(sparse_ext PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# torch's folder is named outright, because CMake omits a link path inside the source tree (.venv).
+set_target_properties(sparse_ext PROPERTIES INSTALL_RPATH "${SPARSE_EXT_TORCH}/lib"
+                                            INSTALL_RPATH_USE_LINK_PATH ON)
 
 if(NOT SPARSE_EXT_CUDA)
   set(obstacle "SPARSE_EXT_CUDA is off")
@@ -66,7 +68,8 @@ if(NOT obstacle)
   target_link_libraries(sparse_ext PRIVATE CUDA::cudart "${SPARSE_EXT_TORCH}/lib/libc10_cuda.so")
   # Nothing here names a symbol of libtorch_cuda, but it registers ATen's CUDA operators.
   target_link_libraries(sparse_ext PRIVATE -Wl,--no-as-needed "${SPARSE_EXT_TORCH}/lib/libtorch_cuda.so")
-  set_target_properties(sparse_ext PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  set_target_properties(sparse_ext PROPERTIES CUDA_RUNTIME_LIBRARY None
+                                              CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 elseif(SPARSE_EXT_CUDA AND NOT SPARSE_EXT_CUDA STREQUAL AUTO)
   message(FATAL_ERROR "SPARSE_EXT_CUDA is on, but ${obstacle}")
 else()

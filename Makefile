@@ -85,9 +85,12 @@ fuzz: sanitized
 	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test && $(RUN_SANITIZED) -m fuzz $(ARGS) 2>&1 | \
 		grep -v 'AddressSanitizer failed to allocate'
 
-# Installs the C++ package, and runs a program with no Python against it.
+# Installs the C++ package, and runs a program with no Python against it. The build with CUDA is
+# only configured: `build` has already compiled its sources.
 test-cmake: sanitized
+	@$(CONFIGURE) -S . -B $(SANITIZED)/cmake-cuda -DCMAKE_PREFIX_PATH=$(TORCH)
 	@cmake --install $(SANITIZED)/cmake --prefix $(SANITIZED)/prefix
+	@! ldd $(SANITIZED)/prefix/lib*/libsparse_ext.so | grep 'not found'
 	@$(CONFIGURE) -S examples/libtorch -B $(SANITIZED)/example -DCMAKE_PREFIX_PATH="$(SANITIZED)/prefix;$(TORCH)"
 	@cmake --build $(SANITIZED)/example
 	ASAN_OPTIONS=detect_leaks=0 $(SANITIZED)/example/example
