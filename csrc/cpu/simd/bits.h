@@ -87,7 +87,7 @@ SPARSE_HD uint64_t nonzero_lanes(const char* data, uint64_t mask) {
 }
 
 // Called for each cache line of one window of pages, it asks for all of the next window, in an
-// order that takes the pages in turns. Memory serves several streams faster than one.
+// order that takes the pages in turns.
 SPARSE_HD void prefetch_across_pages(const char* data) {
   constexpr uint64_t kLine = 64;
   constexpr uint64_t kPage = 4096;
@@ -97,14 +97,24 @@ SPARSE_HD void prefetch_across_pages(const char* data) {
   prefetch(data, kPages * kPage - within + turn % kPages * kPage + turn / kPages * kLine);
 }
 
-template <class Word>
+// A Xeon reads several streams faster than one, and an EPYC a third slower.
+SPARSE_HD bool prefers_several_streams() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+template <class Word, bool kAcrossPages>
 void mark_words(const char* data, int64_t count, uint64_t mask, uint64_t* bits) {
   for (; count >= 64; count -= 64, data += 64 * sizeof(Word)) {
     uint64_t word = 0;
     SPARSE_UNROLL
     for (int lane = 0; lane < 64; lane += kLanes<Word>) {
       if (lane * sizeof(Word) % 64 == 0) {
-        prefetch_across_pages(data + lane * sizeof(Word));
+        kAcrossPages ? prefetch_across_pages(data + lane * sizeof(Word))
+                     : prefetch(data + lane * sizeof(Word), kStreamAhead);
       }
       word |= nonzero_lanes<Word>(data + lane * sizeof(Word), mask) << lane;
     }
@@ -119,17 +129,17 @@ void mark_words(const char* data, int64_t count, uint64_t mask, uint64_t* bits) 
   }
 }
 
-inline void mark_nonzero(const char* data, int64_t count, int64_t bytes, uint64_t mask,
-                         uint64_t* bits) {
+template <bool kAcrossPages>
+void mark_nonzero(const char* data, int64_t count, int64_t bytes, uint64_t mask, uint64_t* bits) {
   switch (bytes) {
     case 1:
-      return mark_words<uint8_t>(data, count, mask, bits);
+      return mark_words<uint8_t, kAcrossPages>(data, count, mask, bits);
     case 2:
-      return mark_words<uint16_t>(data, count, mask, bits);
+      return mark_words<uint16_t, kAcrossPages>(data, count, mask, bits);
     case 4:
-      return mark_words<uint32_t>(data, count, mask, bits);
+      return mark_words<uint32_t, kAcrossPages>(data, count, mask, bits);
     default:
-      return mark_words<uint64_t>(data, count, mask, bits);
+      return mark_words<uint64_t, kAcrossPages>(data, count, mask, bits);
   }
 }
 

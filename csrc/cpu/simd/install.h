@@ -29,7 +29,7 @@ void install_arithmetic(Routines& routines) {
 inline void install(Routines& routines, const char* name) {
   routines.name = name;
   routines.lines_are_valid = lines_are_valid;
-  routines.mark_nonzero = mark_nonzero;
+  routines.mark_nonzero = prefers_several_streams() ? mark_nonzero<true> : mark_nonzero<false>;
   routines.count_bits = count_bits;
   routines.count_bit_columns = count_bit_columns;
   routines.copy_runs = copy_runs;
