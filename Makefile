@@ -86,9 +86,10 @@ fuzz: sanitized
 		grep -v 'AddressSanitizer failed to allocate'
 
 # Installs the C++ package, and runs a program with no Python against it. The build with CUDA is
-# only configured: `build` has already compiled its sources.
+# only configured, and with the default generator, which rejects more than Ninja does.
 test-cmake: sanitized
-	@$(CONFIGURE) -S . -B $(SANITIZED)/cmake-cuda -DCMAKE_PREFIX_PATH=$(TORCH)
+	@cmake --fresh --log-level=ERROR -S . -B $(SANITIZED)/cmake-cuda -DCMAKE_PREFIX_PATH=$(TORCH) \
+		-DSPARSE_EXT_CUDA=$(or $(SPARSE_EXT_CUDA),AUTO)
 	@cmake --install $(SANITIZED)/cmake --prefix $(SANITIZED)/prefix
 	@! ldd $(SANITIZED)/prefix/lib*/libsparse_ext.so | grep 'not found'
 	@$(CONFIGURE) -S examples/libtorch -B $(SANITIZED)/example -DCMAKE_PREFIX_PATH="$(SANITIZED)/prefix;$(TORCH)"
