@@ -50,6 +50,11 @@ def bytes_in(result):
     return result.nbytes
 
 
+def process_bytes(field):
+    """Resident memory: "VmRSS" for now, "VmHWM" for its peak."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def peak_memory(contender, device):
     """The most that one call adds to the process's resident memory, and its result."""
     arguments = contender.prepare()
@@ -60,9 +65,6 @@ def peak_memory(contender, device):
         result = contender.run(*arguments)
         return torch.cuda.max_memory_allocated() - before, result
 
-    def high_water():
-        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
     def allow_huge_pages(allowed):
         set_thp_disable = 41
         libc.prctl(set_thp_disable, *map(ctypes.c_ulong, (not allowed, 0, 0, 0)))
@@ -70,11 +72,11 @@ def peak_memory(contender, device):
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = high_water()
+    before = process_bytes("VmHWM")
     allow_huge_pages(False)  # They would add up to 4 MB to each array, by the heap's history.
     result = contender.run(*arguments)
     allow_huge_pages(True)
-    return high_water() - before, result
+    return process_bytes("VmHWM") - before, result
 
 
 def memory_limit(read, written, device):

@@ -1,18 +1,12 @@
 """Checks too large or too long for the tests. It needs about 8 GB: python -m benchmarks.stress"""
 
-import re
-from pathlib import Path
-
 import torch
 
 import torch_sparse_ext as tse
 from examples import pruned_experts
 
+from .measure import process_bytes
 from .structure_rows import BSC, BSR, CSC, CSR
-
-
-def resident_megabytes():
-    return int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def more_than_2_to_the_31_elements():
@@ -41,7 +35,7 @@ def many_training_steps(steps=10_000):
         mixing = tse.to_ragged(torch.randn(8, 32, 32).relu(), CSC)  # A new pattern every step.
         pruned_experts.step(layer, optimizer, mixing @ x.requires_grad_(), target)
         if step % (steps // 10) == 0:
-            readings.append(resident_megabytes())
+            readings.append(process_bytes("VmRSS") / 2**20)
     print(f"resident MB over {steps:,} training steps:", *(f"{each:.1f}" for each in readings))
     assert readings[-1] < readings[0] + 5
 

@@ -4,6 +4,7 @@ With no arguments the batch is generated. Given .smtx files of one shape, it is 
 """
 
 import argparse
+import statistics
 import timeit
 import warnings
 
@@ -19,7 +20,7 @@ def generated_mask():
 
 
 def milliseconds(call):
-    return sorted(timeit.repeat(call, number=1, repeat=9))[4] * 1e3
+    return statistics.median(timeit.repeat(call, number=1, repeat=9)) * 1e3
 
 
 def check(x, sparse, in_stored_block):
