@@ -1,0 +1,110 @@
+"""What release 0.1 offered and saved still works.
+
+Never make the files of data/release_0_1 again: they stand for the ones that users have.
+"""
+
+import inspect
+import operator
+import re
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_sparse_ext as tse
+from devices import ROOT
+
+FOLDER = ROOT / "test/data/release_0_1"
+EXPECTED = torch.load(FOLDER / "expected.pt")
+
+
+def lines_of(name):
+    return (FOLDER / name).read_text().splitlines()
+
+
+def train(model, optimizer):
+    losses = []
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = model(EXPECTED["x"]).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def assert_resumes(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.load_state_dict(torch.load(FOLDER / "checkpoint.pt")["optimizer"])
+    assert_close(model(EXPECTED["x"]), EXPECTED["output"])
+    assert_close(train(model, optimizer), EXPECTED["losses"])
+    assert_close(dict(model.state_dict()), dict(EXPECTED["trained"]))
+
+
+def test_a_whole_module_resumes_training():
+    safe = [torch.nn.Sequential, torch.nn.Tanh]
+    with torch.serialization.safe_globals(safe):
+        assert_resumes(torch.load(FOLDER / "module.pt", weights_only=True))
+
+
+def test_a_state_dict_resumes_training():
+    def layer(*shape):
+        return tse.nn.SparseLinear.from_dense(
+            torch.ones(shape), torch.zeros(shape[:-1]), layout=torch.sparse_csc
+        )
+
+    model = torch.nn.Sequential(layer(2, 8, 6), torch.nn.Tanh(), layer(4, 8))
+    state = torch.load(FOLDER / "checkpoint.pt")["model"]
+    model.load_state_dict(state)
+    assert list(model.state_dict()) == list(state)
+    assert_resumes(model)
+
+
+def exported(name):
+    if torch.__version__ < "2.14":
+        pytest.skip("torch opens no program that a later torch exported")
+    return torch.export.load(FOLDER / name).module()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["layers.pt2", "layers_decomposed.pt2"])
+def test_an_exported_model_resumes_training(name):
+    model = exported(name)
+    assert_close(model(EXPECTED["x"][:, :3]), EXPECTED["output"][:, :3])
+    assert_resumes(model)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["operators.pt2", "operators_decomposed.pt2"])
+def test_an_exported_program_of_every_operator(name):
+    x = EXPECTED["operators_x"].clone().requires_grad_()
+    outputs = exported(name)(x)
+    assert_close(list(outputs), EXPECTED["operators_output"])
+    (grad,) = torch.autograd.grad(sum(out.sin().sum() for out in outputs), x)
+    assert_close(grad, EXPECTED["operators_grad"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("line", lines_of("signatures.txt"), ids=lambda line: line.split("(")[0])
+def test_signature(line):
+    """Parameters may be added at the end, if they have defaults."""
+    name, bracket, parameters = line.partition("(")
+    member = operator.attrgetter(name)(tse)
+    if not bracket:
+        assert inspect.isdatadescriptor(member)
+        return
+    released = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
+    now = [p.replace(annotation=p.empty) for p in inspect.signature(member).parameters.values()]
+    assert now[: len(released)] == list(released.values())
+    assert all(added.default is not added.empty for added in now[len(released) :])
+
+
+@pytest.mark.parametrize("line", lines_of("schemas.txt"), ids=lambda line: line.split("(")[0])
+def test_schema(line):
+    """Internal operators count too, since exported programs name them."""
+    released = torch._C.parse_schema(line)
+    packet = getattr(torch.ops.sparse_ext, released.name.removeprefix("sparse_ext::"))
+    now = getattr(packet, released.overload_name or "default")._schema
+    # Neither a symbolic size nor a result's name matters to a caller.
+    arguments, results = str(now).replace("SymInt", "int").split(" -> ")
+    now = torch._C.parse_schema(f"{arguments} -> {re.sub(r'Tensor [a-z_]+', 'Tensor', results)}")
+    assert now.is_backward_compatible_with(torch._C.parse_schema(line.replace("SymInt", "int")))
