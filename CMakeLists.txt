@@ -1,6 +1,6 @@
 # Builds csrc/ into libsparse_ext.so, for LibTorch programs. Python users want setup.py.
 cmake_minimum_required(VERSION 3.24)
-file(STRINGS pyproject.toml version_line REGEX "^version = ")
+file(STRINGS torch_sparse_ext/__init__.py version_line REGEX "^__version__ = ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(sparse_ext VERSION ${version} LANGUAGES CXX)
 

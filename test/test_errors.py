@@ -52,6 +52,10 @@ BAD_ARGUMENTS = [
     ("permute", lambda s, x: tse.permute(s, (0, 1, 3)), "[-3, 2], got 3"),
     ("transpose", lambda s, x: tse.transpose(s, 0, -4), "[-3, 2], got -4"),
     ("flatten", lambda s, x: tse.flatten(s, 2, 1), "got 2 and 1"),
+    ("flatten", lambda s, x: tse.flatten(tse.to_ragged(s, CSR)), "at least 2 dimensions"),
+    ("squeeze", lambda s, x: tse.squeeze(s, 0.5), "dim to be an int, got float"),
+    ("softmax", lambda s, x: tse.softmax(s, "last"), "a value of type 'int' for argument 'dim'"),
+    ("stack", lambda s, x: tse.stack([tse.to_sparse_coo(x.sum())]), "at least 2 dimensions"),
     ("unflatten", lambda s, x: tse.unflatten(s, 2, (4, -1)), "multiply to 6"),
     ("from_triplets", lambda s, x: tse.from_triplets(x[0, 0], x[0], (9,) * 4), "int32 or int64"),
     (
@@ -123,8 +127,9 @@ def test_what_is_no_tensor(case, other):
         lambda: tse.stack([s, other]),
         lambda: tse.to_ragged(s, CSR).with_values(other),
     ):
-        with pytest.raises((RuntimeError, TypeError), match="sparse_ext::"):
+        with pytest.raises((RuntimeError, TypeError), match="sparse_ext::") as raised:
             call()
+        assert not re.search(r"(::|\s)_\w|Declaration", str(raised.value))
 
 
 @pytest.mark.parametrize("case", every_kind((2, 4, 6), density=0.9), ids=name_of)
@@ -155,19 +160,21 @@ COMPRESSED_ONLY = {
     "overrunning offset": set_to(0, 1, 2**40),
     "last offset": set_to(0, -1, 1),
 }
-OPERATORS = [
+CONVERSIONS = [
     tse.to_dense,
     tse.to_sparse_coo,
     tse.to_sparse_csr,
     tse.to_sparse_csc,
-    tse.softmax,
     lambda s: tse.to_sparse_bsr(s, 3),
     lambda s: tse.to_ragged(s, CSR, mask=torch.ones(s.shape, dtype=torch.bool)),
     lambda s: tse.to_ragged(s, CSR, mask=torch.zeros(s.shape, dtype=torch.bool)),
+    lambda s: tse.stack([s, s]),
+]
+OPERATORS = [
+    tse.softmax,
     lambda s: tse.reshape(s, s.shape),
     lambda s: tse.reshape(s, (4, -1)),
     lambda s: tse.transpose(s, 0, -1),
-    lambda s: tse.stack([s, s]),
     lambda s: tse.matmul(s, torch.ones(6).double()),
     lambda s: tse.matmul(s, torch.ones(6, 3).double()),
     lambda s: tse.matmul(torch.ones(6).double(), s),
@@ -184,10 +191,51 @@ def test_malformed_indices(host_device, case):
         s = case.build()
         damage(*oracle.arrays_of(s)[:-1])
         before = [array.clone() for array in oracle.arrays_of(s)]
-        for operator in OPERATORS:
+        takes_any_order = name in ("repeated", "unsorted") and not case.ragged
+        for operator in OPERATORS + ([] if takes_any_order else CONVERSIONS):
             with pytest.raises(RuntimeError, match=r"sparse_ext::.*(expected|must)"):
                 operator(s)
         assert all(map(torch.equal, before, oracle.arrays_of(s))), name
+
+
+def in_any_order(case):
+    """The case's values, at plain indices that repeat and are not sorted."""
+    offsets, plain, values = oracle.arrays_of(case.build())
+    plain = torch.randint_like(plain, 2)
+    return torch.sparse_compressed_tensor(offsets, plain, values, case.shape, layout=case.layout)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*every_kind((6, 6), density=0.8)[1:5], *every_kind((2, 6, 6), density=0.8)[1:5]],
+    ids=name_of,
+)
+def test_conversions_take_compressed_indices_in_any_order(device, case):
+    s = in_any_order(case).requires_grad_()
+    expected, stored = oracle.dense_of(s.detach()), oracle.stored_in(s.detach())
+    weights = strategies.random_values(case.shape, case.dtype, exact=True)
+    for result in [convert(s) for convert in CONVERSIONS[:6]] + [
+        tse.stack([s])[0],
+        tse.to_ragged(s, case.layout),
+    ]:
+        dense = result if result.layout == torch.strided else tse.to_dense(result)
+        oracle.assert_same(dense.detach(), expected)
+        (grad,) = torch.autograd.grad(dense, s, weights)
+        oracle.assert_means(grad, weights * stored)
+    for operator in OPERATORS if device == "cpu" else []:
+        with pytest.raises(RuntimeError, match=r"must be sorted.*to_sparse_csr, to_ragged"):
+            operator(s)
+
+
+def test_torchs_own_sparse_product_can_be_converted():
+    a, b = torch.tensor([[[1.0, 1], [0, 0]], [[0, 2], [3, 0]]])
+    product = a.to_sparse_csr() @ b.to_sparse_csr()
+    for s in (
+        tse.to_sparse_csr(product),
+        tse.to_sparse_coo(product),
+        tse.to_ragged(product, BSR, 1),
+    ):
+        oracle.assert_means(s, torch.tensor([[3.0, 2], [0, 0]]))
 
 
 def test_coo_that_is_wrongly_marked_as_coalesced(host_device):

@@ -20,10 +20,14 @@ FLAT_AND_BATCHED = [
 each_kind = pytest.mark.parametrize("case", FLAT_AND_BATCHED, ids=name_of)
 
 
-def check_both_orders(function, *inputs):
+def check_both_orders(function, *inputs, ragged=False):
+    """Only a RaggedSparse can hold tangents and batches of gradients."""
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    assert gradcheck(function, inputs, fast_mode=True)
-    assert gradgradcheck(function, inputs, fast_mode=True)
+    options = {"fast_mode": True, "check_batched_grad": ragged}
+    assert gradcheck(
+        function, inputs, check_forward_ad=ragged, check_batched_forward_grad=ragged, **options
+    )
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=ragged, **options)
 
 
 def triplets_of(case):
@@ -73,6 +77,7 @@ class TestGradcheck:
         check_both_orders(
             lambda v: tse.to_dense(tse.transpose(tse.reshape(build(v), (4, 2, 4)), 0, 2)) ** 2,
             values,
+            ragged=case.ragged,
         )
 
     def test_conversion(self, device, case, dtype):
@@ -80,21 +85,29 @@ class TestGradcheck:
         check_both_orders(
             lambda x: tse.to_dense(convert_like(x * mask, case)) ** 2,
             random_values(case.shape, dtype),
+            ragged=case.ragged,
         )
 
     def test_matmul(self, device, case, dtype):
         values, build = triplets_of(case.but(dtype=dtype))
         for shape in [(3, 1, 4, 4), (4,)]:
             other = random_values(shape, dtype)
-            check_both_orders(lambda v, d: tse.matmul(build(v), d), values, other)
-            check_both_orders(lambda v, d: tse.matmul(d, build(v)), values, other)
+            check_both_orders(
+                lambda v, d: tse.matmul(build(v), d), values, other, ragged=case.ragged
+            )
+            check_both_orders(
+                lambda v, d: tse.matmul(d, build(v)), values, other, ragged=case.ragged
+            )
 
     def test_masked_matmul(self, device, case, dtype):
         mask = case.but(dtype=torch.bool).build()
         scale = 0.5 + 2j if dtype.is_complex else 0.5
         x, y = random_values((2, 1, 4, 3), dtype), random_values((2, 3, 4), dtype)
         check_both_orders(
-            lambda x, y: tse.to_dense(tse.masked_matmul(x, y, mask, scale=scale, fill=2)), x, y
+            lambda x, y: tse.to_dense(tse.masked_matmul(x, y, mask, scale=scale, fill=2)),
+            x,
+            y,
+            ragged=case.ragged,
         )
 
 
@@ -102,7 +115,9 @@ class TestGradcheck:
 @pytest.mark.parametrize("dim", [0, -2, -1])
 def test_softmax_gradcheck(device, case, dim):
     values, build = triplets_of(case)
-    check_both_orders(lambda v: tse.to_dense(tse.softmax(build(v), dim)), values)
+    check_both_orders(
+        lambda v: tse.to_dense(tse.softmax(build(v), dim)), values, ragged=case.ragged
+    )
 
 
 def test_mask_stack_and_slice_gradcheck(device):
@@ -217,11 +232,3 @@ def test_an_inference_tensor_as_the_sparse_operand(device, case):
     assert torch.equal(result, expected)
     with torch.inference_mode():
         oracle.assert_same(other.grad, dense_of(s).reshape(-1, 6).sum(0))
-
-
-def test_forward_mode_is_refused_rather_than_dropped():
-    r = Case(CSR, (3, 3), ragged=True).build()
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(torch.ones(3).double(), torch.ones(3).double())
-        with pytest.raises(RuntimeError, match="jvp is not implemented"):
-            r @ dual

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_sparse_ext as tse
 from layers import DenseTwin, pruned, sparse_layer
-from oracle import BSR, COMPRESSED, CSR, dense_of
+from oracle import BSR, COMPRESSED, CSR, dense_of, stored_in
 from strategies import Case, every_kind, name_of
 
 each_layout = pytest.mark.parametrize("layout", COMPRESSED, ids=str)
@@ -117,7 +117,7 @@ def test_autocast(device, case):
         expected = (
             dense @ x,
             x @ dense,
-            (x @ x) * tse.to_dense(tse.masked_matmul(x * 0 + 1, x * 0 + 1, s)).sign(),
+            (x @ x) * stored_in(s),
         )
         assert tse.matmul(s.to(torch.float64), x.double()).dtype == torch.float64
     assert_close(outputs, expected, rtol=0, atol=0)
@@ -140,9 +140,9 @@ def test_vmap_over_the_strided_operand(device, case, shape, dim):
         assert_close(*(torch.autograd.grad(out.sin().sum(), x) for out in (actual, expected)))
 
 
-def test_vmap_over_a_layer_and_not_over_its_values(device):
+def test_vmap_over_a_layer_and_not_over_its_indices(device):
     layer, x = sparse_layer(), torch.randn(4, 3, 5, 6)
     assert_close(torch.vmap(layer)(x), layer(x))
     weights = pytree.tree_map(lambda array: array.expand(4, *array.shape), layer.weight().mT)
-    with pytest.raises(RuntimeError, match="only over the strided operand"):
+    with pytest.raises(RuntimeError, match="not over indices"):
         torch.vmap(lambda weight: x @ weight)(weights)

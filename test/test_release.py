@@ -98,7 +98,11 @@ def test_signature(line):
     assert all(added.default is not added.empty for added in now[len(released) :])
 
 
-@pytest.mark.parametrize("line", lines_of("schemas.txt"), ids=lambda line: line.split("(")[0])
+# No program can name _ragged_to_torch: its result, a torch sparse tensor, cannot be traced.
+SCHEMAS = [line for line in lines_of("schemas.txt") if "_ragged_to_torch" not in line]
+
+
+@pytest.mark.parametrize("line", SCHEMAS, ids=lambda line: line.split("(")[0])
 def test_schema(line):
     """Internal operators count too, since exported programs name them."""
     released = torch._C.parse_schema(line)

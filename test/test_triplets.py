@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -52,13 +53,50 @@ def test_many_triplets(device, spread, layout):
 
 def test_repeats_add_up_in_the_callers_order_on_any_number_of_threads():
     values, indices = torch.randn(300_000), torch.randint(40, (2, 300_000))
-    expected = torch.zeros(1600)
+    expected = torch.zeros(1600).double()
     with devices.threads(1):
-        expected.index_add_(0, indices[0] * 40 + indices[1], values)
+        expected.index_add_(0, indices[0] * 40 + indices[1], values.double())
     for count in (1, 2, 5):
         with devices.threads(count):
             r = tse.RaggedSparse.from_triplets(values, indices, (40, 40))
-        assert torch.equal(r.values, expected)
+        assert torch.equal(r.values, expected.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *strategies.COMPLEX], ids=str)
+@pytest.mark.parametrize("dense_shape", [(), (3,), (700,)])
+def test_a_large_term_does_not_hide_the_repeats_after_it(device, dtype, dense_shape):
+    large = 2 / torch.finfo(dtype).eps
+    values = torch.ones(1001, *dense_shape, dtype=dtype)
+    values[0] = large
+    zeros, size = torch.zeros(2, 1001, dtype=torch.int64), (1, 1, *dense_shape)
+    coo = tse.from_triplets(values, zeros, size)
+    for s in (coo, tse.to_sparse_coo(coo), tse.RaggedSparse.from_triplets(values, zeros, size)):
+        assert (tse.to_dense(s) == large + 1000).all()
+    values[5] = math.inf
+    assert (tse.to_dense(tse.from_triplets(values, zeros, size)) == math.inf).all()
+
+
+@pytest.mark.parametrize("case", strategies.every_kind((2, 3), (1, 1)), ids=strategies.name_of)
+def test_indices_as_lists_and_arrays(device, case):
+    def dense(values, indices):
+        options = case.shape, case.layout, case.blocksize, case.ragged
+        return tse.to_dense(from_triplets(torch.tensor(values), indices, *options)).tolist()
+
+    rows, columns = [1, 0, 1], [2, 1, 2]
+    array = np.array([rows, columns])
+    for indices in (
+        [rows, columns],
+        (tuple(rows), torch.tensor(columns)),
+        array,
+        array.astype(np.uint8),
+        np.asfortranarray(array, ">i4"),
+        (array[0, ::-1], array[1].astype(np.int32)),
+    ):
+        assert dense([1.0, 2, 3], indices) == [[0, 2, 0], [0, 0, 4]]
+    assert dense([], [[], []]) == [[0, 0, 0], [0, 0, 0]]
+    for indices in ([[0.5], [1]], [["a"], ["b"]], None, 3):
+        with pytest.raises((RuntimeError, TypeError), match=r"from_triplets: expected .*indices"):
+            dense([1.0], indices)
 
 
 def test_half_precision_repeats_add_up_in_float32(device):

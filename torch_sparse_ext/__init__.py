@@ -1,46 +1,19 @@
 """Reshape, batch, multiply and train sparse tensors whose matrices differ in size."""
 
-from . import _fakes, _vmap, nn  # noqa: F401
-from ._compute import masked_matmul, matmul, softmax
-from ._conversion import (
-    from_triplets,
-    stack,
-    to_dense,
-    to_ragged,
-    to_sparse_bsc,
-    to_sparse_bsr,
-    to_sparse_coo,
-    to_sparse_csc,
-    to_sparse_csr,
-)
+from . import _conversion, _fakes, _products, _released, _scipy, _shapes, _softmax, nn  # noqa: F401
+from ._conversion import *  # noqa: F403
 from ._library import build_info
+from ._products import *  # noqa: F403
 from ._ragged import RaggedSparse
-from ._scipy import from_scipy, to_scipy
-from ._shapes import flatten, permute, reshape, squeeze, transpose, unflatten, unsqueeze
+from ._scipy import *  # noqa: F403
+from ._shapes import *  # noqa: F403
+from ._softmax import *  # noqa: F403
 
-__all__ = [
-    "RaggedSparse",
-    "build_info",
-    "flatten",
-    "from_scipy",
-    "from_triplets",
-    "masked_matmul",
-    "matmul",
-    "nn",
-    "permute",
-    "reshape",
-    "softmax",
-    "squeeze",
-    "stack",
-    "to_dense",
-    "to_ragged",
-    "to_scipy",
-    "to_sparse_bsc",
-    "to_sparse_bsr",
-    "to_sparse_coo",
-    "to_sparse_csc",
-    "to_sparse_csr",
-    "transpose",
-    "unflatten",
-    "unsqueeze",
-]
+__version__ = "0.1.0"
+
+__all__ = ["RaggedSparse", "build_info", "nn"]
+__all__ += _conversion.__all__
+__all__ += _products.__all__
+__all__ += _scipy.__all__
+__all__ += _shapes.__all__
+__all__ += _softmax.__all__

@@ -81,7 +81,7 @@ def _rearrange(
     format: Code,
     new_format: Code,
     dims: Code,
-    unit: int,
+    unit: Size,
     merge: bool,
     with_maps: bool,
     index_dtype: torch.dtype,
@@ -129,29 +129,34 @@ def _split_offsets(stacked: Tensor, format: Code, nse: int) -> Tensor:
 
 
 @_fake
-def _read_offsets(compressed: Tensor, first: int, last: int) -> Tensor:
-    return compressed.new_empty(2, device="cpu")
+def _read_offsets(compressed: Tensor, first: Size, last: Size, step: Size = None) -> Tensor:
+    return compressed.new_empty(2 if step is None else (last - first) // step + 1, device="cpu")
 
 
 @_fake
-def _spmm(
-    values: Tensor, indices: Indices, format: Code, dense: Tensor, column_major_out: bool
+def _multiply(
+    values: Tensor,
+    indices: Indices,
+    format: Code,
+    dense: Tensor,
+    batch: Code,
+    scale: Any,
+    column_major_out: bool,
 ) -> Tensor:
-    batch, _, columns = dense.shape
-    rows = Format.decode(format).shape[-2]
+    rows, columns = Format.decode(format).shape[-2], dense.shape[-1]
     if column_major_out:
-        return dense.new_empty((batch, columns, rows)).mT
-    return dense.new_empty((batch, rows, columns))
+        return dense.new_empty((*batch, columns, rows)).mT
+    return dense.new_empty((*batch, rows, columns))
 
 
 @_fake
-def _sddmm(
-    x: Tensor, y: Tensor, indices: Indices, format: Code, keep: Tensor | None, scale: Any, fill: Any
+def _sample(
+    x: Tensor, y: Tensor, indices: Indices, format: Code, copies: Code, *rest: Any
 ) -> Tensor:
     to = Format.decode(format)
     if to.layout == torch.sparse_bsc:
-        return x.new_empty((indices[1].shape[0], *to.blocksize[::-1])).mT
-    return x.new_empty((indices[1].shape[0], *to.entry_shape))
+        return x.new_empty((*copies, indices[1].shape[0], *to.blocksize[::-1])).mT
+    return x.new_empty((*copies, indices[1].shape[0], *to.entry_shape))
 
 
 def _like_first(values: Tensor, *others: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Layouts, and the list in which component operators take a format (see csrc/ops/format.h)."""
+"""Layouts, and the list in which component operators take a format (see csrc/common/format.h)."""
 
 import math
 from collections.abc import Sequence

@@ -1,26 +1,20 @@
 """RaggedSparse: a batch of compressed matrices with no padding."""
 
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from . import _matmul_operator, _stored
+from . import _batches, _private, _stored
+from ._arguments import index_tensors, integers, run
+from ._batches import Arrays
 from ._formats import BLOCKED, LAYOUTS, TRANSPOSED, Blocksize, Format
 from ._library import ops
-
-Arrays = Sequence[Tensor]  # compressed_indices, plain_indices, values
-
-
-def _bad_subscript(expected: str, found: object) -> IndexError:
-    return IndexError(f"sparse_ext::RaggedSparse[]: expected {expected}, got {found}")
+from ._protocols import Refusals
 
 
-class RaggedSparse:
+class RaggedSparse(Refusals):
     """A batch of CSR, CSC, BSR or BSC matrices, each with its own number of entries.
 
     The batch is one compressed matrix whose compressed axis runs through all its matrices:
@@ -48,12 +42,13 @@ class RaggedSparse:
         shape: Sequence[int],
         layout: torch.layout,
     ) -> None:
-        ops._ragged_check(compressed_indices, plain_indices, values, shape, layout, True)
-        self._assign((compressed_indices, plain_indices, values), shape, layout)
+        arrays = compressed_indices, plain_indices, values
+        checked = run("RaggedSparse", ops._ragged.check, *arrays, shape, layout, True)
+        self._assign(arrays, checked[3].shape, layout)
 
     def _assign(self, arrays: Arrays, shape: Sequence[int], layout: torch.layout) -> None:
         self.compressed_indices, self.plain_indices, self.values = arrays
-        self.shape = torch.Size(shape)
+        self.shape = shape if isinstance(shape, torch.Size) else torch.Size(shape)
         self.layout = layout
 
     @staticmethod
@@ -64,29 +59,60 @@ class RaggedSparse:
         return ragged
 
     @staticmethod
+    def _from_operator(result: Sequence[Tensor], layout: torch.layout) -> "RaggedSparse":
+        """An operator gives the three arrays, and a tensor with the shape."""
+        return RaggedSparse._of(result[:3], result[3].shape, layout)
+
+    @staticmethod
     def from_triplets(
         values: Tensor,
-        indices: Tensor | Sequence[Tensor],
+        indices: Any,
         size: Sequence[int],
         *,
         layout: torch.layout = torch.sparse_csr,
         blocksize: Blocksize | None = None,
     ) -> "RaggedSparse":
         """Like `torch_sparse_ext.from_triplets`: any order, and repeats add up."""
-        index_list = [indices] if isinstance(indices, Tensor) else indices
-        arrays = ops._ragged_from_triplets(values, index_list, size, layout, blocksize)
-        return RaggedSparse._of(arrays, size, layout)
+        name = "RaggedSparse.from_triplets"
+        arguments = values, index_tensors(name, indices, values), size, layout, blocksize
+        return RaggedSparse._from_operator(run(name, ops._ragged.from_triplets, *arguments), layout)
 
     def _arguments(self) -> tuple[Tensor, Tensor, Tensor, torch.Size, torch.layout]:
         return self.compressed_indices, self.plain_indices, self.values, self.shape, self.layout
+
+    def _holds(self, compressed: Tensor, plain: Tensor, values: Tensor) -> bool:
+        return (
+            self.compressed_indices is compressed
+            and self.plain_indices is plain
+            and self.values is values
+        )
+
+    def _call(
+        self, name: str, operator: Any, *arguments: Any, layout: torch.layout | None = None
+    ) -> Any:
+        """An overload of `_ragged`, for the public function `name`. `layout` is its result's."""
+        result = run(name, operator, *self._arguments(), *arguments)
+        if isinstance(result, Tensor):
+            return result
+        return RaggedSparse._from_operator(result, self.layout if layout is None else layout)
 
     def _with(self, values: Tensor) -> "RaggedSparse":
         arrays = self.compressed_indices, self.plain_indices, values
         return RaggedSparse._of(arrays, self.shape, self.layout)
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> "RaggedSparse":
-        arrays = [function(array) for array in self._arguments()[:3]]
-        return RaggedSparse._of(arrays, self.shape, self.layout)
+    def _with_indices(self, function: Callable[[Tensor], Tensor], values: Tensor) -> "RaggedSparse":
+        """`function` copies the indices, or leaves them."""
+        compressed, plain = function(self.compressed_indices), function(self.plain_indices)
+        if not torch.compiler.is_compiling() and plain is not self.plain_indices:
+            ops._own_pattern.default(compressed, plain)
+        return RaggedSparse._of((compressed, plain, values), self.shape, self.layout)
+
+    def _transposed(self) -> "RaggedSparse":
+        row = self.ndim - self.dense_dim - 2
+        shape = (*self.shape[:row], self.shape[row + 1], self.shape[row], *self.shape[row + 2 :])
+        values = self.values.transpose(1, 2) if self.layout in BLOCKED else self.values
+        arrays = self.compressed_indices, self.plain_indices, values
+        return RaggedSparse._of(arrays, shape, TRANSPOSED[self.layout])
 
     def _format(self) -> Format:
         return Format(
@@ -129,73 +155,63 @@ class RaggedSparse:
     @property
     def nbytes(self) -> int:
         """The bytes in the three arrays."""
-        return sum(array.nbytes for array in self._arguments()[:3])
+        return sum(array.numel() * array.element_size() for array in self._arguments()[:3])
 
     @property
     def mT(self) -> "RaggedSparse":
         """Each matrix transposed, with no copy: CSR becomes CSC. Dense dimensions stay last."""
-        row = self.ndim - self.dense_dim - 2
-        shape = (*self.shape[:row], self.shape[row + 1], self.shape[row], *self.shape[row + 2 :])
-        values = self.values.transpose(1, 2) if self.layout in BLOCKED else self.values
-        arrays = self.compressed_indices, self.plain_indices, values
-        return RaggedSparse._of(arrays, shape, TRANSPOSED[self.layout])
+        transposed = self._transposed()
+        if isinstance(transposed.values, torch.nn.Parameter):
+            # A module's Parameter gets new data with a new pattern. A view keeps the old.
+            transposed.values = transposed.values.view_as(transposed.values)
+        return transposed
 
     def dim(self) -> int:
         return self.ndim
 
     def to_dense(self) -> Tensor:
-        return ops._ragged_to_dense(*self._arguments())
+        return self._call("to_dense", ops._ragged.to_dense)
 
     def to_padded(self, nse: int | None = None) -> Tensor:
         """A torch tensor whose matrices are filled up with explicit zeros, to `nse` or the largest.
 
         Later operators cannot tell these zeros from stored ones.
         """
-        return self._to_torch("to_padded", self.shape, self.layout, nse=nse)
-
-    def _to_torch(
-        self,
-        name: str,
-        shape: Sequence[int],
-        layout: torch.layout,
-        blocksize: Blocksize | None = None,
-        dense_dim: int | None = None,
-        nse: int | None = None,
-        index_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        return ops._ragged_to_torch(
-            *self._arguments(), name, shape, layout, blocksize, dense_dim, nse, index_dtype
-        )
+        return self._call("to_padded", ops._ragged.to_torch, self.layout, None, None, nse, None)
 
     def with_values(self, values: Tensor) -> "RaggedSparse":
         """The same pattern with other values, of any dtype and dense shape."""
         leading = 3 if self.layout in BLOCKED else 1
-        if shape_of("with_values", "values", values)[:leading] != self.values.shape[:leading]:
+        if not isinstance(values, Tensor):
+            raise TypeError(
+                f"sparse_ext::with_values: expected values to be a tensor, got {type(values).__name__}"
+            )
+        if values.shape[:leading] != self.values.shape[:leading]:
             raise RuntimeError(
                 "sparse_ext::with_values: expected values whose shape starts with "
                 f"{list(self.values.shape[:leading])}, got {list(values.shape)}"
             )
         shape = (*self.shape[: self.ndim - self.dense_dim], *values.shape[leading:])
         arrays = self.compressed_indices, self.plain_indices, values
-        ops._ragged_check(*arrays, shape, self.layout, False)
+        run("with_values", ops._ragged.check, *arrays, shape, self.layout, False)
         return RaggedSparse._of(arrays, shape, self.layout)
 
     def to(self, *args: Any, **kwargs: Any) -> "RaggedSparse":
         """Like `Tensor.to`. A dtype applies to the values alone."""
         values = self.values.to(*args, **kwargs)
         options = {key: kwargs[key] for key in ("non_blocking", "copy") if key in kwargs}
-        return self._with(values)._map(
-            lambda array: array if array is values else array.to(values.device, **options)
-        )
+        if values is self.values:
+            return self
+        return self._with_indices(lambda index: index.to(values.device, **options), values)
 
     def detach(self) -> "RaggedSparse":
         return self._with(self.values.detach())
 
     def clone(self) -> "RaggedSparse":
-        return self._map(torch.clone)
+        return self._with_indices(torch.clone, self.values.clone())
 
     def pin_memory(self) -> "RaggedSparse":
-        return self._map(Tensor.pin_memory)
+        return self._with_indices(Tensor.pin_memory, self.values.pin_memory())
 
     def reshape(
         self,
@@ -205,23 +221,19 @@ class RaggedSparse:
         dense_dim: int | None = None,
     ) -> Any:
         """Like `torch_sparse_ext.reshape`. The shape is a sequence, or its sizes one by one."""
-        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        layout = self.layout if layout is None else layout
+        sizes = integers("reshape", "shape", shape[0] if len(shape) == 1 else shape)
         if layout == torch.sparse_coo:
-            return self._to_torch("reshape", sizes, layout, blocksize, dense_dim)
-        arrays = ops._ragged_reshape(*self._arguments(), sizes, layout, blocksize, dense_dim)
-        if -1 in sizes:
-            rest = math.prod(self.shape) // -math.prod(sizes)
-            sizes = [rest if size == -1 else size for size in sizes]
-        return RaggedSparse._of(arrays, sizes, layout)
+            return self._call("reshape", ops._ragged.reshape_to_coo, sizes, blocksize, dense_dim)
+        return self._call(
+            "reshape", ops._ragged.reshape, sizes, layout, blocksize, dense_dim, layout=layout
+        )
 
-    def _multiply(self, dense: Tensor, is_left: bool) -> Tensor:
-        if isinstance(dense, RaggedSparse):
+    def _multiply(self, other: Any, is_left: bool, name: str = "matmul") -> Tensor:
+        if isinstance(other, RaggedSparse):
             raise RuntimeError(
-                "sparse_ext::matmul: expected one sparse and one strided operand, "
-                "got two sparse ones"
+                f"sparse_ext::{name}: expected one sparse and one strided operand, got two sparse ones"
             )
-        return ops._ragged_matmul(*self._arguments(), dense, is_left)
+        return run(name, ops._ragged.matmul, *self._arguments(), other, is_left)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         return self._multiply(dense, True)
@@ -234,11 +246,12 @@ class RaggedSparse:
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Serves `dense @ ragged` and `torch.matmul`, which is how torch.compile sees them."""
-        operands = _matmul_operator.operands(function, args)
+        operands = _private.matmul_operands(function, args)
         if operands is None or kwargs:
-            name = getattr(function, "__name__", function)
+            is_ours = getattr(function, "namespace", None) == "sparse_ext"
+            name = "" if is_ours else f"{getattr(function, '__name__', function)} "
             raise TypeError(
-                f"sparse_ext::RaggedSparse: {name} expected a tensor here, got a RaggedSparse "
+                f"sparse_ext::RaggedSparse: {name}expected a tensor here, got a RaggedSparse "
                 "(pass its values, to_padded() or to_dense())"
             )
         a, b = operands
@@ -249,37 +262,15 @@ class RaggedSparse:
 
     def __getitem__(self, index: int | slice) -> "RaggedSparse":
         """Part of the first batch dimension. It shares the values, and on a GPU the host waits."""
-        format = self._format()
-        if not format.batch_shape:
-            raise _bad_subscript("a tensor with a batch", f"shape {list(self.shape)}")
-        size = self.shape[0]
-        if isinstance(index, slice):
-            start, stop, step = index.indices(size)
-            if step != 1:
-                raise _bad_subscript("a slice with step 1", step)
-            stop = max(start, stop)
-            shape = (stop - start, *self.shape[1:])
-        else:
-            if not hasattr(index, "__index__"):
-                raise _bad_subscript("an int or a slice", type(index).__name__)
-            start = operator.index(index)
-            if not -size <= start < size:
-                raise _bad_subscript(f"an index in the range [{-size}, {size - 1}]", start)
-            start %= size
-            stop, shape = start + 1, tuple(self.shape[1:])
-        lines = math.prod(format.batch_shape[1:]) * format.lines
-        first, last = ops._read_offsets(
-            self.compressed_indices, start * lines, stop * lines
-        ).tolist()
-        torch._check(first >= 0)
-        torch._check(first <= last)
-        torch._check(last <= self.values.shape[0])
-        arrays = (
-            self.compressed_indices[start * lines : stop * lines + 1] - first,
-            self.plain_indices.narrow(0, first, last - first),
-            self.values.narrow(0, first, last - first),
-        )
+        arrays, shape = _batches.part(self._arguments()[:3], self._format(), index)
         return RaggedSparse._of(arrays, shape, self.layout)
+
+    def __iter__(self) -> Iterator["RaggedSparse"]:
+        items = _batches.items(self._arguments()[:3], self._format())
+        return iter([RaggedSparse._of(arrays, self.shape[1:], self.layout) for arrays in items])
+
+    def __reversed__(self) -> Iterator["RaggedSparse"]:
+        return reversed(list(self))
 
     def __repr__(self) -> str:
         fields = [f"shape={tuple(self.shape)}", f"layout={self.layout}"]
@@ -307,29 +298,11 @@ class RaggedSparse:
         RaggedSparse.__init__(self, *_stored.arguments(state))
 
 
-Sparse = Tensor | RaggedSparse
-
-
-def shape_of(name: str, argument: str, tensor: Sparse) -> torch.Size:
-    if not isinstance(tensor, (Tensor, RaggedSparse)):
-        raise TypeError(
-            f"sparse_ext::{name}: expected {argument} to be a tensor, got {type(tensor).__name__}"
-        )
-    return tensor.shape
-
-
-def _context(ragged: RaggedSparse) -> list[int]:
-    return [LAYOUTS.index(ragged.layout), *ragged.shape]
-
-
-pytree.register_pytree_node(
+_private.register_pytree(
     RaggedSparse,
-    lambda ragged: (list(ragged._arguments()[:3]), _context(ragged)),
-    lambda arrays, context: RaggedSparse._of(list(arrays), context[1:], LAYOUTS[context[0]]),
-    serialized_type_name="torch_sparse_ext.RaggedSparse",
-    flatten_with_keys_fn=lambda ragged: (
-        [(pytree.GetAttrKey(name), getattr(ragged, name)) for name in _stored.ARRAYS],
-        _context(ragged),
-    ),
+    _stored.ARRAYS,
+    lambda ragged: [LAYOUTS.index(ragged.layout), *ragged.shape],
+    lambda arrays, context: RaggedSparse._of(arrays, context[1:], LAYOUTS[context[0]]),
 )
+_stored.allow_numpy_sizes()
 torch.serialization.add_safe_globals([RaggedSparse])

@@ -1,41 +1,62 @@
 """To and from SciPy, which is imported only here and only when asked for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._conversion import from_triplets, to_ragged, to_sparse_coo
+from . import _private
+from ._arguments import run, tensor_of
+from ._conversion import from_triplets, ragged_from, to_sparse_coo
 from ._formats import BLOCKED, Format
+from ._front import Sparse
 from ._library import ops
-from ._ragged import RaggedSparse, Sparse
+from ._ragged import RaggedSparse
+
+__all__ = ["from_scipy", "to_scipy"]
 
 _LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr}
 
 
-def _tensor(array: Any) -> Tensor:
-    """Shares the array's memory, unless torch could not use it or must not write to it."""
-    is_usable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
-    if not is_usable or min(array.strides) < 0:
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    tensor = torch.from_numpy(array)
-    # With one element or none, NumPy calls any stride contiguous. torch's invariant check does not.
-    return tensor if array.size > 1 else tensor.new_empty(array.shape).copy_(tensor)
+def _shared_or_copied(arrays: list[Any], others: list[Any], copy: Any) -> list[Any]:
+    """`arrays` if each has the memory of its counterpart, else copies of all.
+
+    With only some in common, a change in place to one tensor would scramble the other.
+    """
+
+    def address(array: Any) -> int:
+        return array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data
+
+    is_view = all(address(a) == address(b) for a, b in zip(arrays, others, strict=True))
+    return arrays if is_view else [copy(array) for array in arrays]
 
 
-def _array(tensor: Tensor) -> Any:
-    return tensor.numpy(force=True)
+def _is_sorted(arrays: list[Tensor], shape: Sequence[int], layout: torch.layout) -> bool:
+    try:
+        RaggedSparse(arrays[0], arrays[1], arrays[2], shape, layout)
+    except RuntimeError:
+        return False
+    return True
 
 
-def _sorted(compressed: Tensor, plain: Tensor, values: Tensor, m: Any) -> RaggedSparse:
-    """The lines of `m`, with their entries sorted and the repeats added up, as hybrid CSR."""
-    counts = compressed.diff()
-    if compressed[0] != 0 or (counts < 0).any() or compressed[-1] != len(plain):
-        raise RuntimeError("sparse_ext::from_scipy: expected indptr to rise from 0 to the NSE")
-    line = torch.repeat_interleave(counts, output_size=len(plain))
-    width = m.shape[0] if m.format == "csc" else m.shape[1] // (*values.shape[2:], 1)[0]
-    size = len(counts), width, *values.shape[1:]
-    return RaggedSparse.from_triplets(values, (line, plain), size)
+def _arrays_to_lend(s: Sparse, layout: torch.layout) -> list[Tensor]:
+    """Arrays that SciPy may change in place: those of a torch tensor, if no other tensor has them and
+    eliminate_zeros() would move nothing, and else copies.
+    """
+    if isinstance(s, Tensor) and s.is_cpu and s.layout == layout:
+        is_csc = layout == torch.sparse_csc
+        indices = (
+            (s.ccol_indices(), s.row_indices()) if is_csc else (s.crow_indices(), s.col_indices())
+        )
+        own = [*indices, s.values()]
+        is_plain = not (own[2].is_conj() or own[2].is_neg())
+        if is_plain and _is_sorted(own, s.shape, layout):
+            is_nonzero = own[2] != 0
+            if (is_nonzero.any((1, 2)) if layout in BLOCKED else is_nonzero).all():
+                return own
+    arrays = ragged_from("to_scipy", s, layout)._arguments()[:3]
+    return [array.to("cpu", copy=isinstance(s, RaggedSparse)) for array in arrays]
 
 
 def from_scipy(m: Any) -> Tensor:
@@ -52,24 +73,26 @@ def from_scipy(m: Any) -> Tensor:
         )
     if m.format not in _LAYOUTS or m.ndim != 2:
         coo = m.tocoo(copy=False)
-        return from_triplets(_tensor(coo.data), [_tensor(index) for index in coo.coords], m.shape)
+        return run("from_scipy", from_triplets, tensor_of(coo.data), coo.coords, m.shape)
     layout, nse = _LAYOUTS[m.format], m.indptr[-1]
-    compressed, plain, values = map(_tensor, (m.indptr, m.indices[:nse], m.data[:nse]))
+    given = [m.indptr, m.indices[:nse], m.data[:nse]]
+    compressed, plain, values = map(tensor_of, given)
     if compressed.dtype != plain.dtype:
         compressed, plain = compressed.long(), plain.long()
-    try:
-        ragged = RaggedSparse(compressed, plain, values, m.shape, layout)
-    except RuntimeError:  # SciPy's own flags for the order can be out of date.
-        ragged = RaggedSparse(
-            *_sorted(compressed, plain, values, m)._arguments()[:3], m.shape, layout
+
+    def tensor(arrays: Any) -> Tensor:
+        return torch.sparse_compressed_tensor(
+            *arrays, size=m.shape, layout=layout, device="cpu", check_invariants=False
         )
-    return torch.sparse_compressed_tensor(
-        *ragged._arguments()[:4], layout=layout, check_invariants=False
-    )
+
+    arrays = _shared_or_copied([compressed, plain, values], given, torch.clone)
+    if _is_sorted(arrays, m.shape, layout):  # SciPy's own flags for the order can be out of date.
+        return tensor(arrays)
+    return tensor(ragged_from("from_scipy", tensor(arrays), layout)._arguments()[:3])
 
 
 def to_scipy(s: Sparse) -> Any:
-    """A SciPy sparse array, which shares the memory of a CPU tensor where it can.
+    """A SciPy sparse array. It shares the memory of a torch tensor on the CPU where that is safe.
 
     CSR, CSC and BSR matrices keep their layout, and BSC becomes BSR. Batches and hybrid tensors
     become n-dimensional COO.
@@ -83,11 +106,18 @@ def to_scipy(s: Sparse) -> Any:
     s, shape = s.detach(), tuple(s.shape)
     if s.layout != torch.sparse_coo and len(shape) == 2:
         layout = torch.sparse_bsr if s.layout in BLOCKED else s.layout
-        compressed, plain, values = to_ragged(s, layout)._arguments()[:3]
         name = next(name for name, known in _LAYOUTS.items() if known == layout)
-        arrays = _array(values), _array(plain), _array(compressed)
-        return getattr(scipy.sparse, f"{name}_array")(arrays, shape=shape)
+        given = [array.numpy(force=True) for array in _arrays_to_lend(s, layout)]
+        m = getattr(scipy.sparse, f"{name}_array")(tuple(given[::-1]), shape=shape)
+        m.indptr, m.indices, m.data = _shared_or_copied(
+            [m.indptr, m.indices, m.data], given, lambda array: array.copy()
+        )
+        return m
     if isinstance(s, RaggedSparse) or not s.is_sparse or s.dense_dim() > 0:
-        s = to_sparse_coo(s, dense_dim=0)
-    ops._check_pattern([s._indices()], Format(s.layout, False, (1, 1), 0, shape).encode())
-    return scipy.sparse.coo_array((_array(s._values()), tuple(_array(s._indices()))), shape=shape)
+        s = run("to_scipy", to_sparse_coo, s, dense_dim=0)
+    indices, values = _private.coo_arrays(s)
+    format = Format(s.layout, False, (1, 1), 0, shape)
+    run("to_scipy", ops._check_pattern.default, [indices], format.encode())
+    return scipy.sparse.coo_array(
+        (values.numpy(force=True), tuple(indices.numpy(force=True))), shape=shape
+    )

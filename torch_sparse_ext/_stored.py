@@ -1,6 +1,8 @@
 """The stored form of a RaggedSparse, shared by pickles and state dicts. See docs/saving.md."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[i
         fields = fields.tolist()
     if not isinstance(fields, list) or len(fields) < 2 or not all(map(_is_int64, fields)):
         raise _damaged(f"expected 'format' to be [version, layout, *shape], got {fields!r}")
-    version, layout, *shape = fields
+    version, layout, *shape = map(int, fields)
     if version > VERSION:
         raise RuntimeError(
             f"this RaggedSparse was saved in format version {version}, and this torch_sparse_ext "
@@ -41,8 +43,19 @@ def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[i
     return compressed, plain, values, shape, LAYOUTS[layout]
 
 
+def allow_numpy_sizes() -> None:
+    """Lets `weights_only=True` read NumPy's integer scalars, which release 0.1 left in shapes."""
+    numpy: Any = sys.modules.get("numpy")  # torch imports it if it is there.
+    if numpy is None:
+        return
+    scalar = numpy.int64(0).__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    dtypes = {type(numpy.dtype(code)) for code in numpy.typecodes["AllInteger"]}
+    torch.serialization.add_safe_globals([*names, numpy.dtype, *dtypes])
+
+
 def _is_int64(field: object) -> bool:
-    return type(field) is int and abs(field) < 2**63
+    return isinstance(field, Integral) and not isinstance(field, bool) and abs(int(field)) < 2**63
 
 
 def _damaged(reason: str) -> RuntimeError:

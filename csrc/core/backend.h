@@ -10,6 +10,7 @@ namespace sparse_ext {
 // Any function may be null.
 struct Backend {
   const Kernels* kernels = nullptr;
+  bool faults_are_fatal = false;  // A failed check is a device-side assert, which nothing catches.
   Stream (*current_stream)(int device) = nullptr;
   bool (*is_capturing)(Stream) = nullptr;
   void (*on_host_wait)() = nullptr;

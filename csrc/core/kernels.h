@@ -1,7 +1,8 @@
 // The seam between operators and devices: every kernel, over pointers and a stream.
 //
-// Operators check shapes and allocate. Kernels whose comment does not speak of checks trust their
-// indices, so operators run check_compressed first. Empty input launches nothing.
+// Operators check shapes and allocate. A kernel that takes a Placement or a Check stays within its
+// arrays whatever the indices hold. Others trust theirs unless their comment speaks of checks, so
+// operators run check_compressed first. Empty input launches nothing.
 #pragma once
 
 #include "core/tasks.h"
@@ -11,9 +12,9 @@ namespace sparse_ext {
 using Stream = void*;
 
 struct PatternKernels {
-  // Checks that offsets rise from 0 to nse and, if given, that each line's plain indices rise
-  // strictly within the width.
-  void (*check_compressed)(Stream, const Compressed&);
+  // Checks that offsets rise from 0 to nse and, if given, that each line's plain indices are
+  // within the width and, with `sorted`, rise strictly.
+  void (*check_compressed)(Stream, const Compressed&, bool sorted);
   // Checks that coordinates are in range and, with `sorted`, strictly in row-major order.
   void (*check_coordinates)(Stream, const Coordinates&, bool sorted);
   // Checks that the task's `out` and `order` are the transpose of its `in`.
@@ -34,9 +35,9 @@ struct PatternKernels {
 
 struct KeyKernels {
   int64_t chunk;  // Keys per chunk of SortedKeys.
-  // These three check COO coordinates against their sizes.
   void (*write_keys)(Stream, const Placement&, const KeyMap&, int64_t* keys);
   void (*reshape_to_coo)(Stream, const Placement&, const Divisor& unit, const PatternOutput&);
+  // Checks the bounds of what it reads.
   void (*reshape_lines)(Stream, const Compressed& in, const Compressed& out);
   // Writes each chunk's number of entries, to be scanned, and entry_before.
   void (*count_entries)(Stream, const SortedKeys&);
@@ -48,10 +49,12 @@ struct KeyKernels {
 
 struct ValueKernels {
   void (*zero)(Stream, void* data, int64_t bytes);
-  // Between contiguous words and the byte positions of a Placement. Gather checks COO coordinates.
+  // Between contiguous words and the byte positions of a Placement.
   void (*gather)(Stream, const Placement&, int word_bytes, const char* dense, char* values);
   void (*scatter)(Stream, const Placement&, int word_bytes, const char* values, char* dense);
-  // out[target[i]] += in[source[i]] into zeros, summed in the order of i. Checks both maps.
+  void (*scatter_rows)(Stream, const KeyedRows&, int word_bytes, const char* values, char* dense);
+  // out[target[i]] += in[source[i]] into zeros, in the order of i and in more than the values'
+  // precision. Checks both maps.
   void (*merge)(Stream, const MoveTask&);
   // Its adjoint, out[source[i]] = in[target[i]], with zeros elsewhere. Checks both maps, and that
   // no source repeats, with `owner`: zeroed scratch, one per source.

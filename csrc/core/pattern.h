@@ -42,6 +42,13 @@ SPARSE_HD int64_t first_at_least(const Array& array, int64_t begin, int64_t end,
   return begin;
 }
 
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  SPARSE_HD int64_t size() const { return end - begin; }
+};
+
 struct Compressed {
   IndexArray offsets;  // matrices * lines + 1
   IndexArray plain;    // nse
@@ -52,6 +59,24 @@ struct Compressed {
 
   SPARSE_HD int64_t all_lines() const { return matrices * lines; }
 
+  SPARSE_HD int64_t checked_plain(int64_t entry) const {
+    const int64_t index = plain[entry];
+    SPARSE_REQUIRE(static_cast<uint64_t>(index) < static_cast<uint64_t>(width),
+                   "plain_indices must be within the size", ", but index ", index,
+                   " is out of bounds for size ", width);
+    return index;
+  }
+
+  // The entries of lines [begin, end).
+  SPARSE_HD Range checked_entries(int64_t begin, int64_t end) const {
+    const Range entries{offsets[begin], offsets[end]};
+    SPARSE_REQUIRE(0 <= entries.begin && entries.begin <= entries.end && entries.end <= nse,
+                   "compressed_indices must rise from 0 to the NSE", " (", nse, "), got ",
+                   entries.begin, " then ", entries.end);
+    return entries;
+  }
+
+  // Always one of the lines, even where the offsets do not rise.
   SPARSE_HD int64_t line_of(int64_t entry) const {
     return first_at_least(offsets, 1, all_lines(), entry + 1) - 1;
   }

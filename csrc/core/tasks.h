@@ -89,33 +89,54 @@ struct MoveTask {
   bool leaves_gaps = true;  // Whether a target may get nothing, and so needs zeroing.
 };
 
+// Rows of values, each for the place that its key names. Keys never fall, and of equal ones only
+// the last counts. Positions are in bytes.
+struct KeyedRows {
+  const int64_t* keys = nullptr;
+  int64_t count = 0;
+  IndexMap place;  // Of a key.
+  IndexMap inner;  // Of a word within its row.
+};
+
 // A batch of strided matrices. Strides are in elements.
 struct Matrices {
   void* data = nullptr;
-  int64_t matrix_stride = 0;
+  IndexMap start;  // Of each matrix. Those that are broadcast share one.
   int64_t row_stride = 0;
   int64_t column_stride = 0;
 };
 
-// out[b] = A[b % pattern.matrices] @ dense[b], where A is a stacked BSR matrix.
-struct SpmmTask {
-  Element element = Element::Float;
-  Compressed pattern;
-  int64_t block_rows = 1;
-  int64_t block_columns = 1;
-  Matrices values;                 // One matrix per block, together without gaps.
-  const int64_t* order = nullptr;  // Entry e has the block values[order[e]]; null for values[e].
-  Matrices dense;
-  Matrices out;
-  int64_t batch = 0;
-  int64_t columns = 0;
-  bool checks_plain = false;  // Only the offsets are checked yet, and the kernel does the rest.
+// What a product must check of the indices that it reads.
+enum class Check {
+  None,    // They were checked in this call, or nobody else can reach them.
+  Bounds,  // They were valid, and can only have changed behind their version counter.
+  All,
 };
 
-// out = scale * (x @ y_transposed^T) at the blocks of a stacked BSR pattern, or fill.
+// out[b] = scale * (A[matrix(b)] @ dense[b]), where A is a stacked BSR matrix with values[b].
+struct SpmmTask {
+  Element element = Element::Float;
+  Compressed pattern;  // With Check::None, a line's indices may come in any order and repeat.
+  Check check = Check::None;
+  int64_t longest_line = 0;  // A bound on its entries.
+  int64_t block_rows = 1;
+  int64_t block_columns = 1;
+  IndexMap matrix;                 // Its count is the batch's.
+  Matrices values;                 // All blocks, together without gaps. The strides are a block's.
+  const int64_t* order = nullptr;  // Entry e has block number order[e]; null for e.
+  Matrices dense;
+  Matrices out;
+  int64_t columns = 0;
+  Constant scale;
+};
+
+// out = scale * (x @ y_transposed^T) at the blocks of a stacked BSR pattern, or fill. The batch
+// runs through the pattern's matrices `copies` times, and `out` has all values for each time.
 struct SddmmTask {
   Element element = Element::Float;
   Compressed pattern;
+  Check check = Check::None;  // Never All.
+  int64_t copies = 1;
   int64_t block_rows = 1;
   int64_t block_columns = 1;
   Matrices x;

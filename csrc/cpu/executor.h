@@ -12,6 +12,7 @@ namespace sparse_ext::cpu {
 // captures alone, and keeps them in registers.
 struct Executor {
   static constexpr int64_t kChunk = 64;
+  static constexpr int kPieceBytes = 1024;
 
   template <class F>
   static void for_each(Stream, int64_t count, const F& f, int64_t weight = 1) {
@@ -33,6 +34,9 @@ struct Executor {
   static void for_each_item(Stream, const Compressed& pattern, const Divisor& per_entry,
                             const OfLine& of_line, const F& f) {
     const int64_t items = per_entry.value();
+    const int64_t last = pattern.offsets[pattern.all_lines()];  // Ends every walk along the lines.
+    SPARSE_REQUIRE(last == pattern.nse, "compressed_indices must end at the NSE", " (", pattern.nse,
+                   "), got ", last);
     parallel_ranges(
         pattern.nse, items, [&](int64_t entry, int64_t end) __attribute__((flatten)) {
           const F local = f;

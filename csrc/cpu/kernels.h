@@ -15,6 +15,9 @@ KeyKernels key_kernels();
 ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
 
+// For a product to call on the lines that it is about to read. It also checks the last offset.
+void check_lines(const Compressed& pattern, Range lines, Check check);
+
 void spmm(Stream, const SpmmTask& task);
 void sddmm(Stream, const SddmmTask& task);
 void reduce_rows(Stream, const RowTask& task);

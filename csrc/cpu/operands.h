@@ -1,6 +1,8 @@
 // Strided operands in the form that the product loops read: rows of the accumulator type.
 #pragma once
 
+#include <utility>
+
 #include "cpu/parallel.h"
 #include "cpu/simd/routines.h"
 
@@ -8,8 +10,8 @@ namespace sparse_ext::cpu {
 
 template <class T>
 simd::Tile<T> tile_at(const Matrices& matrices, int64_t matrix, int64_t row, int64_t column) {
-  return {static_cast<T*>(matrices.data) + matrix * matrices.matrix_stride +
-              row * matrices.row_stride + column * matrices.column_stride,
+  return {static_cast<T*>(matrices.data) + matrices.start(matrix) + row * matrices.row_stride +
+              column * matrices.column_stride,
           matrices.row_stride, matrices.column_stride};
 }
 
@@ -26,26 +28,60 @@ int64_t packed_stride(int64_t columns) {
   return columns < kLine ? columns : (ceil_div(columns, kLine) | 1) * kLine;
 }
 
-// Copies matrices [first, first + count) into `buffer` with all threads, and returns the copy.
+// The matrices of a batch without those that broadcasting repeats.
+class Distinct {
+ public:
+  explicit Distinct(const Matrices& batch) : matrices(batch), numbers_(batch.start) {
+    IndexMap& own = matrices.start;
+    own = {};
+    int axes = 0;
+    for (int axis = 0; axis <= numbers_.outermost; ++axis) {
+      if (numbers_.stride[axis] != 0) {
+        own.outermost = axes++;
+        own.size[own.outermost] = numbers_.size[axis];
+        own.stride[own.outermost] = std::exchange(numbers_.stride[axis], own.count);
+        own.count *= numbers_.size[axis].value();
+      }
+    }
+  }
+
+  int64_t count() const { return matrices.start.count; }
+  bool has_repeats() const { return count() < numbers_.count; }
+
+  // The batch again, where distinct matrix i is at data + i * size.
+  Matrices batch_in(void* data, int64_t size, int64_t row_stride) const {
+    Matrices batch{data, numbers_, row_stride, 1};
+    for (int axis = 0; axis <= numbers_.outermost; ++axis) {
+      batch.start.stride[axis] *= size;
+    }
+    return batch;
+  }
+
+  Matrices matrices;
+
+ private:
+  IndexMap numbers_;
+};
+
+// Copies distinct matrices `which` into `buffer` with all threads. The result starts at the first.
 template <class Stored, class T>
-Matrices pack_rows(const Matrices& from, int64_t first, int64_t count, int64_t rows,
-                   int64_t columns, Scratch<T>& buffer) {
+Matrices pack_rows(const Distinct& from, Range which, int64_t rows, int64_t columns,
+                   Scratch<T>& buffer) {
   constexpr int64_t kStrip = 64;
   const int64_t stride = packed_stride<T>(columns);
-  const int64_t distinct = from.matrix_stride == 0 ? 1 : count;
-  const Matrices to{buffer.reserve(distinct * rows * stride), distinct == 1 ? 0 : rows * stride,
-                    stride, 1};
+  T* to = buffer.reserve(which.size() * rows * stride);
   const int64_t strips = ceil_div(rows, kStrip);
-  parallel_ranges(
-      distinct * strips, 1 + smaller(rows, kStrip) * columns / 8, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i) {
-          const int64_t row = i % strips * kStrip;
-          simd::arithmetic<Stored>().widen(tile_at<const Stored>(from, first + i / strips, row, 0),
-                                           tile_at<T>(to, i / strips, row, 0),
-                                           smaller(kStrip, rows - row), columns);
-        }
-      });
-  return to;
+  parallel_ranges(which.size() * strips, 1 + smaller(rows, kStrip) * columns / 8,
+                  [&](int64_t begin, int64_t end) {
+                    for (int64_t i = begin; i < end; ++i) {
+                      const int64_t row = i % strips * kStrip;
+                      simd::arithmetic<Stored>().widen(
+                          tile_at<const Stored>(from.matrices, which.begin + i / strips, row, 0),
+                          {to + (i / strips * rows + row) * stride, stride, 1},
+                          smaller(kStrip, rows - row), columns);
+                    }
+                  });
+  return from.batch_in(to, rows * stride, stride);
 }
 
 template <class Stored, class T>

@@ -9,24 +9,35 @@
 namespace sparse_ext::cpu {
 namespace {
 
-// Every operator pays for this check, so vector code gives the verdict. The portable kernel runs
-// only to word the error.
-void check_compressed(Stream stream, const Compressed& pattern) {
+bool has_valid_ends(const Compressed& pattern) {
+  return pattern.offsets[0] == 0 && pattern.offsets[pattern.all_lines()] == pattern.nse;
+}
+
+// Vector code gives the verdict. The portable kernel runs only to word the error.
+void check_compressed(Stream stream, const Compressed& pattern, bool sorted) {
   const int64_t lines = pattern.all_lines();
-  std::atomic<bool> is_valid = pattern.offsets[0] == 0 && pattern.offsets[lines] == pattern.nse;
+  std::atomic<bool> is_valid = has_valid_ends(pattern);
   if (is_valid) {
     parallel_ranges(lines, 1 + pattern.nse / (8 * lines + 1), [&](int64_t begin, int64_t end) {
-      if (!simd::routines().lines_are_valid(pattern, begin, end)) {
+      if (!simd::routines().lines_are_valid(pattern, begin, end, sorted)) {
         is_valid = false;
       }
     });
   }
   if (!is_valid) {
-    portable::check_compressed<Executor>(stream, pattern);
+    portable::check_compressed<Executor>(stream, pattern, sorted);
   }
 }
 
 }  // namespace
+
+void check_lines(const Compressed& pattern, Range lines, Check check) {
+  if (check != Check::None &&
+      !(has_valid_ends(pattern) &&
+        simd::routines().lines_are_valid(pattern, lines.begin, lines.end, check == Check::All))) {
+    portable::check_compressed<Executor>(nullptr, pattern, /*sorted=*/true);
+  }
+}
 
 PatternKernels pattern_kernels() {
   PatternKernels table = portable::pattern_kernels<Executor>();

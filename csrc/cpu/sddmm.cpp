@@ -22,6 +22,7 @@ class Sampler {
       : task_(task),
         pattern_(task.pattern),
         arithmetic_(simd::arithmetic<Stored>()),
+        batch_(task.copies * pattern_.matrices),
         area_(task.block_rows * task.block_columns),
         uses_slabs_(area_ > 1 && 2 * task.block_columns >= arithmetic_.lanes) {}
 
@@ -29,8 +30,8 @@ class Sampler {
     constexpr int64_t kBytesPerThread = 1 << 19;
     const int64_t columns = pattern_.width * task_.block_columns;
     const int64_t entry_cost = 2 + area_ * (task_.depth + 16) / (uses_slabs_ ? 64 : 32);
-    const int threads =
-        threads_for(static_cast<double>(pattern_.nse) * static_cast<double>(entry_cost));
+    const int threads = threads_for(static_cast<double>(task_.copies * pattern_.nse) *
+                                    static_cast<double>(entry_cost));
     // Dots load every vector of y from cache, where a misaligned one costs double.
     const bool is_aligned =
         (address_of(task_.y_transposed.data) | task_.y_transposed.row_stride * sizeof(T)) % 64 == 0;
@@ -39,47 +40,63 @@ class Sampler {
     const bool in_place = !uses_slabs_ &&
                           is_usable_in_place<Stored>(task_.y_transposed, task_.depth) &&
                           (is_aligned || !is_reused);
+    const Distinct distinct(task_.y_transposed);
+    const bool is_one_round = in_place || distinct.has_repeats();
     const int64_t y_bytes = columns * task_.depth * static_cast<int64_t>(sizeof(T));
-    const int64_t round = in_place || task_.y_transposed.matrix_stride == 0
-                              ? pattern_.matrices
-                              : larger<int64_t>(1, threads * kBytesPerThread / y_bytes);
-    for (int64_t first = 0; first < pattern_.matrices; first += round) {
-      const int64_t count = smaller(round, pattern_.matrices - first);
-      const int64_t begin = pattern_.offsets[first * pattern_.lines];
-      const int64_t entries = pattern_.offsets[(first + count) * pattern_.lines] - begin;
-      if (entries == 0) {
+    const int64_t round =
+        is_one_round ? batch_ : larger<int64_t>(1, threads * kBytesPerThread / y_bytes);
+    for (int64_t first = 0; first < batch_; first += round) {
+      const Range matrices{first, smaller(first + round, batch_)};
+      const Range entries{first_entry(matrices.begin), first_entry(matrices.end)};
+      if (entries.size() <= 0) {
         continue;
       }
-      first_matrix_ = first;
+      round_ = matrices;
+      const Range packed = is_one_round ? Range{0, distinct.count()} : matrices;
       y_ = in_place      ? task_.y_transposed
-           : uses_slabs_ ? pack_slabs(first, count)
-                         : pack_rows<Stored>(task_.y_transposed, first, count, columns, task_.depth,
-                                             packed_y_);
-      parallel_ranges(entries, entry_cost,
-                      [&](int64_t from, int64_t to) { run_entries(begin + from, begin + to); });
+           : uses_slabs_ ? pack_slabs(distinct, packed)
+                         : pack_rows<Stored>(distinct, packed, columns, task_.depth, packed_y_);
+      parallel_ranges(entries.size(), entry_cost, [&](int64_t from, int64_t to) {
+        Worker worker;
+        for (from += entries.begin, to += entries.begin; from < to;) {
+          const int64_t copy = from / pattern_.nse;
+          const int64_t stop = smaller(to, (copy + 1) * pattern_.nse);
+          run_entries(copy, from - copy * pattern_.nse, stop - copy * pattern_.nse, worker);
+          from = stop;
+        }
+      });
     }
   }
 
  private:
+  struct Worker {
+    Scratch<T> packed_x;
+    Scratch<T> results;
+  };
+
+  // Of a matrix of the batch, counted through all copies.
+  int64_t first_entry(int64_t matrix) const {
+    const int64_t line = matrix % pattern_.matrices * pattern_.lines;
+    return matrix / pattern_.matrices * pattern_.nse + pattern_.checked_entries(0, line).size();
+  }
+
   // Each row of the result is a slab: (depth, lanes) of one block column, with zeros past its end.
-  Matrices pack_slabs(int64_t first, int64_t count) {
+  Matrices pack_slabs(const Distinct& y, Range which) {
     const int64_t lanes = arithmetic_.lanes;
     const int64_t per_block = ceil_div(task_.block_columns, lanes);
     const int64_t slabs = pattern_.width * per_block;
     const int64_t stride = (task_.depth | 1) * lanes;
-    const int64_t distinct = task_.y_transposed.matrix_stride == 0 ? 1 : count;
-    const Matrices to{packed_y_.reserve(distinct * slabs * stride),
-                      distinct == 1 ? 0 : slabs * stride, stride, 1};
+    packed_y_.reserve(which.size() * slabs * stride);
     // A stretch of the depth at a time, so that a row-major y is read in long runs.
     constexpr int64_t kStretch = 32;
-    parallel_ranges(distinct * slabs, 1 + stride / 8, [&](int64_t begin, int64_t end) {
+    parallel_ranges(which.size() * slabs, 1 + stride / 8, [&](int64_t begin, int64_t end) {
       for (int64_t k = 0; k < task_.depth; k += kStretch) {
         const int64_t depth = smaller(kStretch, task_.depth - k);
         for (int64_t i = begin; i < end; ++i) {
           const int64_t within = i % per_block * lanes;
           const int64_t columns = smaller(lanes, task_.block_columns - within);
           const int64_t column = i % slabs / per_block * task_.block_columns + within;
-          const auto from = tile_at<const Stored>(task_.y_transposed, first + i / slabs, column, k);
+          const auto from = tile_at<const Stored>(y.matrices, which.begin + i / slabs, column, k);
           T* slab = packed_y_.data() + i * stride + k * lanes;
           std::fill_n(slab, columns < lanes ? depth * lanes : 0, T{});
           arithmetic_.widen({from.data, from.column_stride, from.row_stride}, {slab, lanes, 1},
@@ -87,47 +104,53 @@ class Sampler {
         }
       }
     });
-    return to;
+    return y.batch_in(packed_y_.data(), slabs * stride, stride);
   }
 
-  void run_entries(int64_t entry, int64_t end) const {
-    Scratch<T> packed_x;
-    Scratch<T> results;
+  void run_entries(int64_t copy, int64_t entry, int64_t end, Worker& worker) const {
     const bool x_in_place = is_usable_in_place<Stored>(task_.x, task_.depth);
     const int64_t stretch = ceil_div(kStretchElements, area_);
     for (int64_t line = pattern_.line_of(entry); entry < end;) {
       line = pattern_.line_of(entry, line);
-      const int64_t matrix = line / pattern_.lines;
+      const int64_t matrix = copy * pattern_.matrices + line / pattern_.lines;
       const int64_t within = line % pattern_.lines;
       const int64_t lines =
           smaller(ceil_div(kStripRows, task_.block_rows), pattern_.lines - within);
+      check_lines(pattern_, {line, line + lines}, task_.check);
+      SPARSE_REQUIRE(pattern_.offsets[line] <= entry && entry < pattern_.offsets[line + 1] &&
+                         round_.begin <= matrix && matrix < round_.end,
+                     "compressed_indices must not decrease", "");
       const auto source = tile_at<const Stored>(task_.x, matrix, within * task_.block_rows, 0);
       simd::Tile<const T> x{reinterpret_cast<const T*>(source.data), source.row_stride, 1};
       if (!x_in_place) {
         const int64_t stride = packed_stride<T>(task_.depth);
         const int64_t rows = lines * task_.block_rows;
-        arithmetic_.widen(source, {packed_x.reserve(rows * stride), stride, 1}, rows, task_.depth);
-        x = {packed_x.data(), stride, 1};
+        arithmetic_.widen(source, {worker.packed_x.reserve(rows * stride), stride, 1}, rows,
+                          task_.depth);
+        x = {worker.packed_x.data(), stride, 1};
       }
       for (const int64_t stop = smaller(end, pattern_.offsets[line + lines]); entry < stop;) {
         const int64_t count = smaller(stretch, stop - entry);
-        Stored* out = static_cast<Stored*>(task_.out) + entry * area_;
+        const int64_t first = (copy * pattern_.nse + entry) * area_;
+        const int64_t first_line =
+            first_at_least(pattern_.offsets, line + 1, line + lines, entry + 1) - 1;
+        Stored* out = static_cast<Stored*>(task_.out) + first;
         const simd::LineSample<T> sample{
             .offsets = pattern_.offsets,
             .plain = pattern_.plain,
-            .line = pattern_.line_of(entry, line),
+            .line = first_line,
             .begin = entry,
             .end = entry + count,
             .block_rows = task_.block_rows,
             .block_columns = task_.block_columns,
             .depth = task_.depth,
-            .x = x.data + (pattern_.line_of(entry, line) - line) * task_.block_rows * x.row_stride,
+            .x = x.data + (first_line - line) * task_.block_rows * x.row_stride,
             .x_stride = x.row_stride,
-            .y = tile_at<const T>(y_, matrix - first_matrix_, 0, 0).data,
+            .y = tile_at<const T>(y_, matrix - round_.begin, 0, 0).data,
             .y_stride = y_.row_stride,
-            .out = kWidens ? results.reserve(count * area_) : reinterpret_cast<T*>(out)};
+            .out = kWidens ? worker.results.reserve(count * area_) : reinterpret_cast<T*>(out)};
         (uses_slabs_ ? arithmetic_.sample_blocks : arithmetic_.sample_dots)(sample);
-        finish(sample.out, entry * area_, count * area_);
+        finish(sample.out, first, count * area_);
         entry += count;
       }
     }
@@ -147,11 +170,12 @@ class Sampler {
   const SddmmTask& task_;
   const Compressed& pattern_;
   const simd::Arithmetic<Stored>& arithmetic_;
+  int64_t batch_;
   int64_t area_;
   bool uses_slabs_;
   Scratch<T> packed_y_;
-  Matrices y_;  // Of T, for the matrices from first_matrix_ on.
-  int64_t first_matrix_ = 0;
+  Matrices y_;  // Of T, for the matrices of this round.
+  Range round_{};
 };
 
 }  // namespace

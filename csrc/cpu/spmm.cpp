@@ -13,11 +13,6 @@ namespace {
 constexpr int64_t kSegment = 1 << 14;
 constexpr int64_t kStripRows = 32;  // Rows that wait in cache to be converted or transposed.
 
-struct Range {
-  int64_t begin;
-  int64_t end;
-};
-
 struct Piece {
   Range batch;
   Range panels;
@@ -35,15 +30,22 @@ class Multiplier {
         pattern_(task.pattern),
         area_(task.block_rows * task.block_columns),
         depth_(pattern_.width * task.block_columns),
+        batch_(task.matrix.count),
         values_(task.values),
         dense_(task.dense) {
     choose_panels();
     if constexpr (kWidens) {
-      values_.data = wide_values_.reserve(pattern_.nse * area_);
-      parallel_ranges(pattern_.nse, 1 + area_ / 8, [&](int64_t begin, int64_t end) {
-        widen_run(static_cast<const Stored*>(task.values.data) + begin * area_,
-                  wide_values_.data() + begin * area_, (end - begin) * area_);
-      });
+      const int64_t size = pattern_.nse * area_;
+      const Distinct distinct(task.values);
+      T* wide = wide_values_.reserve(distinct.count() * size);
+      values_.data = wide;
+      values_.start = distinct.batch_in(wide, size, 0).start;
+      // The distinct ones lie end to end.
+      parallel_ranges(distinct.count() * pattern_.nse, 1 + area_ / 8,
+                      [&](int64_t begin, int64_t end) {
+                        widen_run(static_cast<const Stored*>(task.values.data) + begin * area_,
+                                  wide + begin * area_, (end - begin) * area_);
+                      });
     }
   }
 
@@ -88,19 +90,26 @@ class Multiplier {
     panel_stride_ = panel_width_ < lanes ? panel_width_ : round_up(panel_width_, lanes);
     const auto panel_bytes = static_cast<double>(depth_) * panel_stride_ * sizeof(T);
     const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * depth_;
-    packs_panels_ =
-        pattern_.width <= kSegment &&
-        (in_place ? is_reused && task_.columns > panel_width_ && panel_bytes <= 2 * kCachedBytes
-                  : panel_bytes <= 8 * kCachedBytes);
-    if (!packs_panels_ && !in_place) {
-      dense_ = pack_rows<Stored>(dense_, 0, task_.batch, depth_, task_.columns, packed_dense_);
-    }
     panels_ = ceil_div(task_.columns, panel_width_);
+    if (in_place) {
+      packs_panels_ = task_.longest_line <= kSegment && is_reused && panels_ > 1 &&
+                      panel_bytes <= 2 * kCachedBytes;
+      return;
+    }
+    // A broadcast matrix would have its panels packed again for each use.
+    const Distinct distinct(dense_);
+    const bool is_packed_once = !distinct.has_repeats() || distinct.count() * panels_ == 1;
+    packs_panels_ = task_.longest_line <= kSegment && (is_packed_once || is_reused) &&
+                    panel_bytes <= 8 * kCachedBytes;
+    if (!packs_panels_) {
+      dense_ =
+          pack_rows<Stored>(distinct, {0, distinct.count()}, depth_, task_.columns, packed_dense_);
+    }
   }
 
-  // For stacked lines, over all columns.
+  // For stacked lines, over all columns. The offsets may not have been checked yet.
   double cost_of(Range lines) const {
-    const int64_t entries = pattern_.offsets[lines.end] - pattern_.offsets[lines.begin];
+    const int64_t entries = pattern_.checked_entries(lines.begin, lines.end).size();
     const int64_t rows = (lines.end - lines.begin) * task_.block_rows;
     const double vectors = static_cast<double>(ceil_div(task_.columns * sizeof(T), 64));
     return static_cast<double>(entries) * (1 + static_cast<double>(area_) * vectors / 4) +
@@ -108,12 +117,12 @@ class Multiplier {
   }
 
   double total_cost() const {
-    const int64_t repeats = task_.batch / pattern_.matrices;
+    const int64_t repeats = batch_ / pattern_.matrices;
     return cost_of({0, pattern_.all_lines()}) * static_cast<double>(repeats);
   }
 
   Range lines_of(int64_t batch) const {
-    const int64_t first = batch % pattern_.matrices * pattern_.lines;
+    const int64_t first = task_.matrix(batch) * pattern_.lines;
     return {first, first + pattern_.lines};
   }
 
@@ -122,12 +131,12 @@ class Multiplier {
     const Range all_panels{0, panels_};
     const Range all_lines{0, pattern_.lines};
     if (threads == 1) {
-      return {{{0, task_.batch}, all_panels, all_lines}};
+      return {{{0, batch_}, all_panels, all_lines}};
     }
     const double aim = total_cost() / (8.0 * threads);
     std::vector<Piece> pieces;
     double open_cost = aim;
-    for (int64_t batch = 0; batch < task_.batch; ++batch) {
+    for (int64_t batch = 0; batch < batch_; ++batch) {
       const Range lines = lines_of(batch);
       const double cost = cost_of(lines);
       if (cost > aim) {
@@ -181,7 +190,7 @@ class Multiplier {
             .block_rows = task_.block_rows,
             .block_columns = task_.block_columns,
             .entry_stride = area_,
-            .block = tile_at<const T>(values_, 0, 0, 0),
+            .block = tile_at<const T>(values_, batch, 0, 0),
             .dense = packs_panels_ ? nullptr : tile_at<const T>(dense_, batch, 0, column).data,
             .dense_stride = packs_panels_ ? panel_stride_ : dense_.row_stride,
             .columns = columns,
@@ -216,17 +225,15 @@ class Multiplier {
         for (int64_t line = piece.lines.begin; line < piece.lines.end; line += strip_lines) {
           product.begin = first_line + line;
           product.end = first_line + smaller(line + strip_lines, piece.lines.end);
-          if (task_.checks_plain &&
-              !simd::routines().lines_are_valid(pattern_, product.begin, product.end)) {
-            kernels().patterns.check_compressed(nullptr,
-                                                pattern_);  // Throws, and says what is wrong.
-          }
+          check_lines(pattern_, {product.begin, product.end},
+                      panel == piece.panels.begin ? task_.check : Check::None);
           const auto out = tile_at<Stored>(task_.out, batch, line * task_.block_rows, column);
           const int64_t rows = (product.end - product.begin) * task_.block_rows;
           product.out = writes_in_place ? reinterpret_cast<T*>(out.data)
                                         : worker.strip.reserve(rows * panel_stride_);
           product.out_stride = writes_in_place ? out.row_stride : panel_stride_;
           arithmetic.multiply_lines(product);
+          scale(product.out, product.out_stride, rows, product.columns);
           if (!writes_in_place) {
             arithmetic.narrow({product.out, panel_stride_, 1}, out, rows, product.columns);
           }
@@ -235,15 +242,23 @@ class Multiplier {
     }
   }
 
+  void scale(T* sums, int64_t stride, int64_t rows, int64_t columns) const {
+    for (int64_t row = 0; row < rows && !task_.scale.is_one(); ++row) {
+      simd::arithmetic<Stored>().scale_or_fill(sums + row * stride, columns, task_.scale.as<T>(),
+                                               nullptr, T{});
+    }
+  }
+
   // Every long line holds an entry whose number is a multiple of kSegment.
   void sum_long_lines() const {
-    for (int64_t entry = 0; pattern_.width > kSegment && entry < pattern_.nse;) {
+    for (int64_t entry = 0; task_.longest_line > kSegment && entry < pattern_.nse;) {
       const int64_t line = pattern_.line_of(entry);
       const Range entries{pattern_.offsets[line], pattern_.offsets[line + 1]};
       if (entries.end - entries.begin > kSegment) {
-        for (int64_t batch = line / pattern_.lines; batch < task_.batch;
-             batch += pattern_.matrices) {
-          sum_long_line(batch, line % pattern_.lines, entries);
+        for (int64_t batch = 0; batch < batch_; ++batch) {
+          if (task_.matrix(batch) == line / pattern_.lines) {
+            sum_long_line(batch, line % pattern_.lines, entries);
+          }
         }
       }
       entry = round_up(entries.end, kSegment);
@@ -270,6 +285,7 @@ class Multiplier {
         sums.data()[i] += sums.data()[segment * size + i];
       }
     }
+    scale(sums.data(), 0, 1, size);
     simd::arithmetic<Stored>().narrow({sums.data(), task_.columns, 1},
                                       tile_at<Stored>(task_.out, batch, line * task_.block_rows, 0),
                                       task_.block_rows, task_.columns);
@@ -279,6 +295,7 @@ class Multiplier {
   const Compressed& pattern_;
   int64_t area_;
   int64_t depth_;
+  int64_t batch_;
   Matrices values_;  // Of T.
   Matrices dense_;   // Of Stored if panels are packed, else of T.
   Scratch<T> wide_values_;

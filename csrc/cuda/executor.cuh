@@ -42,6 +42,7 @@ __global__ void for_each_item_kernel(const __grid_constant__ Compressed pattern,
 
 struct Executor {
   static constexpr int64_t kChunk = 1;
+  static constexpr int kPieceBytes = 0;
 
   template <class F>
   static void for_each(Stream stream, int64_t count, const F& f, int64_t /*weight*/ = 1) {

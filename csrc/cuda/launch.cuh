@@ -56,6 +56,17 @@ __device__ __forceinline__ int64_t thread_count() {
   return static_cast<int64_t>(gridDim.x) * blockDim.x;
 }
 
+// A factor for sums. One of 1 is left out, since a complex product would turn an infinity into NaN.
+template <class Sum>
+struct Scale {
+  explicit Scale(const Constant& scale) : applies(!scale.is_one()), factor(scale.as<Sum>()) {}
+
+  __device__ Sum operator()(Sum sum) const { return applies ? sum * factor : sum; }
+
+  bool applies;
+  Sum factor;
+};
+
 // Values that one instruction loads or stores.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {
@@ -68,8 +79,12 @@ constexpr int kPerVector = 16 / static_cast<int>(sizeof(T));
 // Whether every row of `columns` elements can be read as whole 16-byte vectors.
 template <class T>
 bool has_vector_rows(const Matrices& matrices, int64_t columns) {
+  int64_t strides = matrices.row_stride | columns;
+  for (const int64_t stride : matrices.start.stride) {
+    strides |= stride;
+  }
   return matrices.column_stride == 1 && address_of(matrices.data) % 16 == 0 &&
-         (matrices.matrix_stride | matrices.row_stride | columns) % kPerVector<T> == 0;
+         strides % kPerVector<T> == 0;
 }
 
 }  // namespace sparse_ext::cuda

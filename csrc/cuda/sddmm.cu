@@ -11,49 +11,51 @@ template <class T>
 struct Sample : SddmmTask {
   using Sum = Accumulator<T>;
 
+  Divisor entries;
   Divisor lines;
   Divisor down;
   Divisor across;
   int64_t side;
   int64_t items;
-  bool scales;  // A complex product with 1 would turn an infinity into NaN.
-  Sum factor;
+  Scale<Sum> scaled;
   Sum filler;
 
   Sample(const SddmmTask& task, int64_t item_side)
       : SddmmTask(task),
+        entries(pattern.nse),
         lines(pattern.lines),
         down(ceil_div(block_rows, item_side)),
         across(ceil_div(block_columns, item_side)),
         side(item_side),
-        items(pattern.nse * down.value() * across.value()),
-        scales(!scale.is_one()),
-        factor(scale.as<Sum>()),
+        items(copies * pattern.nse * down.value() * across.value()),
+        scaled(scale),
         filler(fill.as<Sum>()) {}
 
   __device__ void store(int64_t place, Sum sum) const {
-    static_cast<T*>(out)[place] = static_cast<T>(keep != nullptr && !keep[place] ? filler
-                                                 : scales                        ? sum * factor
-                                                                                 : sum);
+    static_cast<T*>(out)[place] =
+        static_cast<T>(keep != nullptr && !keep[place] ? filler : scaled(sum));
   }
 };
 
 template <class T>
 struct Item {
-  // `line` is not past the item's, or negative if nothing is known.
+  // `line_hint` is the line of the item before, or negative if nothing is known.
   __device__ Item(const Sample<T>& s, int64_t item, int64_t line_hint) {
     const Division columns = s.across.split(item);
     const Division rows = s.down.split(columns.quotient);
-    const int64_t entry = rows.quotient;
-    line = line_hint < 0 ? s.pattern.line_of(entry) : s.pattern.line_of(entry, line_hint);
+    const Division copy = s.entries.split(rows.quotient);
+    const int64_t entry = copy.remainder;
+    line = line_hint < 0 || entry == 0 ? s.pattern.line_of(entry)
+                                       : s.pattern.line_of(entry, line_hint);
     const Division at = s.lines.split(line);
+    const int64_t matrix = copy.quotient * s.pattern.matrices + at.quotient;
     row = rows.remainder * s.side;
     column = columns.remainder * s.side;
-    x = static_cast<const T*>(s.x.data) + at.quotient * s.x.matrix_stride +
+    x = static_cast<const T*>(s.x.data) + s.x.start(matrix) +
         (at.remainder * s.block_rows + row) * s.x.row_stride;
-    y = static_cast<const T*>(s.y_transposed.data) + at.quotient * s.y_transposed.matrix_stride +
-        (s.pattern.plain[entry] * s.block_columns + column) * s.y_transposed.row_stride;
-    place = (entry * s.block_rows + row) * s.block_columns + column;
+    y = static_cast<const T*>(s.y_transposed.data) + s.y_transposed.start(matrix) +
+        (s.pattern.checked_plain(entry) * s.block_columns + column) * s.y_transposed.row_stride;
+    place = (rows.quotient * s.block_rows + row) * s.block_columns + column;
   }
 
   int64_t line;

@@ -7,8 +7,9 @@ namespace sparse_ext::cuda {
 namespace {
 
 // The task with its divisors. A row's "terms" are its stored elements: entries times block columns.
+template <class T>
 struct Product : SpmmTask {
-  Divisor matrices;
+  Scale<Accumulator<T>> scaled;
   Divisor lines;
   Divisor per_term;
   Divisor per_line;  // Items of work down a line,
@@ -17,31 +18,33 @@ struct Product : SpmmTask {
 
   Product(const SpmmTask& task, int64_t rows_per_item, int64_t columns_per_item)
       : SpmmTask(task),
-        matrices(pattern.matrices),
+        scaled(scale),
         lines(pattern.lines),
         per_term(block_columns),
         per_line(ceil_div(block_rows, rows_per_item)),
         per_row(ceil_div(columns, columns_per_item)),
-        items(batch * pattern.lines * per_line.value() * per_row.value()) {}
+        items(matrix.count * pattern.lines * per_line.value() * per_row.value()) {}
 };
 
 template <class T>
 class Item {
  public:
-  __device__ Item(const Product& p, int64_t item, int rows_per_item, int columns_per_item) : p_(p) {
+  __device__ Item(const Product<T>& p, int64_t item, int rows_per_item, int columns_per_item)
+      : p_(p) {
     const Division across = p.per_row.split(item);
     const Division down = p.per_line.split(across.quotient);
     const Division place = p.lines.split(down.quotient);
-    const int64_t line =
-        p.matrices.split(place.quotient).remainder * p.pattern.lines + place.remainder;
-    first_entry_ = p.pattern.offsets[line];
-    terms = (p.pattern.offsets[line + 1] - first_entry_) * p.block_columns;
+    const int64_t line = p.matrix(place.quotient) * p.pattern.lines + place.remainder;
+    const Range entries = p.pattern.checked_entries(line, line + 1);
+    first_entry_ = entries.begin;
+    terms = entries.size() * p.block_columns;
     row = down.remainder * rows_per_item;
     column = across.remainder * columns_per_item;
-    values = static_cast<const T*>(p.values.data) + row * p.values.row_stride;
-    dense = static_cast<const T*>(p.dense.data) + place.quotient * p.dense.matrix_stride +
+    values = static_cast<const T*>(p.values.data) + p.values.start(place.quotient) +
+             row * p.values.row_stride;
+    dense = static_cast<const T*>(p.dense.data) + p.dense.start(place.quotient) +
             column * p.dense.column_stride;
-    out = static_cast<T*>(p.out.data) + place.quotient * p.out.matrix_stride +
+    out = static_cast<T*>(p.out.data) + p.out.start(place.quotient) +
           (place.remainder * p.block_rows + row) * p.out.row_stride + column * p.out.column_stride;
   }
 
@@ -50,8 +53,9 @@ class Item {
     const Division at = p_.per_term.split(term);
     const int64_t entry = first_entry_ + at.quotient;
     const int64_t source = p_.order != nullptr ? p_.order[entry] : entry;
-    return {source * p_.block_rows * p_.block_columns + at.remainder * p_.values.column_stride,
-            (p_.pattern.plain[entry] * p_.block_columns + at.remainder) * p_.dense.row_stride};
+    return {
+        source * p_.block_rows * p_.block_columns + at.remainder * p_.values.column_stride,
+        (p_.pattern.checked_plain(entry) * p_.block_columns + at.remainder) * p_.dense.row_stride};
   }
 
   int64_t terms;
@@ -62,14 +66,14 @@ class Item {
   T* out;
 
  private:
-  const Product& p_;
+  const Product<T>& p_;
   int64_t first_entry_;
 };
 
 // A group takes a stretch of an output row, kCount columns for each lane. Its lanes fetch
 // neighbouring terms, and pass them round.
 template <class T, int kCount>
-__global__ void multiply_rows(const __grid_constant__ Product p, int group_size) {
+__global__ void multiply_rows(const __grid_constant__ Product<T> p, int group_size) {
   using Sum = Accumulator<T>;
   const Group group(group_size);
   for (int64_t i = group.index(); i < p.items; i += group.count()) {
@@ -99,7 +103,7 @@ __global__ void multiply_rows(const __grid_constant__ Product p, int group_size)
       Pack<T, kCount> pack;
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
-        pack.at[k] = static_cast<T>(sums[k]);
+        pack.at[k] = static_cast<T>(p.scaled(sums[k]));
       }
       *reinterpret_cast<Pack<T, kCount>*>(item.out + column * p.out.column_stride) = pack;
     }
@@ -108,7 +112,7 @@ __global__ void multiply_rows(const __grid_constant__ Product p, int group_size)
 
 // For very few columns: a group takes one output element, and its lanes share the terms.
 template <class T>
-__global__ void multiply_vectors(const __grid_constant__ Product p, int group_size) {
+__global__ void multiply_vectors(const __grid_constant__ Product<T> p, int group_size) {
   using Sum = Accumulator<T>;
   const Group group(group_size);
   for (int64_t i = group.index(); i < p.items; i += group.count()) {
@@ -120,7 +124,7 @@ __global__ void multiply_vectors(const __grid_constant__ Product p, int group_si
     }
     sum = group.sum(sum);
     if (group.lane() == 0) {
-      *item.out = static_cast<T>(sum);
+      *item.out = static_cast<T>(p.scaled(sum));
     }
   }
 }
@@ -128,7 +132,7 @@ __global__ void multiply_vectors(const __grid_constant__ Product p, int group_si
 constexpr int kTileColumns = 64;
 
 template <class T, int kRows, bool kTensorCores>
-__global__ void multiply_tiles(const __grid_constant__ Product p) {
+__global__ void multiply_tiles(const __grid_constant__ Product<T> p) {
   for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
     const Item<T> item(p, i, kRows, kTileColumns);
     Tile<T, kRows, kTileColumns, kTensorCores && kHasTensorCores>::multiply(
@@ -137,14 +141,15 @@ __global__ void multiply_tiles(const __grid_constant__ Product p) {
         {item.dense, p.dense.column_stride,
          static_cast<int>(smaller<int64_t>(kTileColumns, p.columns - item.column))},
         item.terms, item, p.out.row_stride == 1, [&](int row, int column, Accumulator<T> sum) {
-          item.out[row * p.out.row_stride + column * p.out.column_stride] = static_cast<T>(sum);
+          item.out[row * p.out.row_stride + column * p.out.column_stride] =
+              static_cast<T>(p.scaled(sum));
         });
   }
 }
 
 template <class T, int kRows, bool kTensorCores>
 void launch_tiles(Stream stream, const SpmmTask& task) {
-  const Product p(task, kRows, kTileColumns);
+  const Product<T> p(task, kRows, kTileColumns);
   launch(one_tile_each<T, kRows, kTileColumns, kTensorCores>(stream, p.items),
          multiply_tiles<T, kRows, kTensorCores>, p);
 }
@@ -162,14 +167,14 @@ void choose_tiles(Stream stream, const SpmmTask& task) {
 template <class T, int kCount>
 void launch_rows(Stream stream, const SpmmTask& task) {
   const int group_size = group_size_for(task.columns / kCount);
-  const Product p(task, 1, group_size * kCount);
+  const Product<T> p(task, 1, group_size * kCount);
   launch(one_group_each(stream, p.items, group_size), multiply_rows<T, kCount>, p, group_size);
 }
 
 template <class T>
 void multiply(Stream stream, const SpmmTask& task) {
   if (task.columns < 4) {
-    const Product p(task, 1, 1);
+    const Product<T> p(task, 1, 1);
     const int group_size =
         group_size_for(task.pattern.nse * task.block_columns / task.pattern.all_lines());
     launch(one_group_each(stream, p.items, group_size), multiply_vectors<T>, p, group_size);
@@ -188,8 +193,8 @@ void multiply(Stream stream, const SpmmTask& task) {
 }  // namespace
 
 void spmm(Stream stream, const SpmmTask& task) {
-  if (task.checks_plain) {
-    kernels().patterns.check_compressed(stream, task.pattern);
+  if (task.check == Check::All) {  // The kernels check only bounds.
+    kernels().patterns.check_compressed(stream, task.pattern, /*sorted=*/true);
   }
   with_number(task.element, [&](auto stored) { multiply<decltype(stored)>(stream, task); });
 }

@@ -1,53 +1,52 @@
-// The rules for the format of a reshaped, permuted, stacked or expanded tensor.
+// reshape, permute and stack: the rules for the format of their results.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
-#include <numeric>
-
-#include "native/sparse.h"
+#include "native/front.h"
 
 namespace sparse_ext {
 namespace {
 
-DimVector inferred_shape(IntArrayRef shape, const Format& input) {
-  DimVector result(shape);
+SymDimVector inferred_shape(SymIntArrayRef shape, const SymFormat& input) {
+  SymDimVector result(shape);
   const auto unknown = std::find(result.begin(), result.end(), -1);
   if (unknown != result.end()) {
     *unknown = 1;
     SPARSE_CHECK(std::count(result.begin(), result.end(), -1) == 0,
                  "expected at most one -1 in shape, got ", shape);
   }
-  const int64_t known = Format{Layout::Sparse, result}.check().numel();
+  const SymInt known = SymFormat{Layout::Sparse, result, std::ssize(result)}.check().numel();
   if (unknown != result.end()) {
     SPARSE_CHECK(known != 0, "cannot infer -1 beside a size of 0 in shape ", shape);
     *unknown = input.numel() / known;
   }
   SPARSE_CHECK(product(result) == input.numel(), "expected shape to have the ", input.numel(),
-               " elements of the input's ", IntArrayRef(input.shape), ", got ", shape);
+               " elements of the input's ", input.sizes(), ", got ", shape);
   return result;
 }
 
 // The trailing dimensions with the largest product that divides the input's dense size; of those
 // that tie, the number nearest to the input's.
-int64_t dense_dim_after_reshape(const Format& input, IntArrayRef shape, int64_t most) {
-  const int64_t dense_size = input.dense_size();
-  const auto merit = [&](int64_t count) {
-    const int64_t size = product(shape.slice(shape.size() - count));
-    const int64_t fit = size == dense_size                   ? INT64_MAX
-                        : size > 0 && dense_size % size == 0 ? size
-                                                             : -1;
-    return std::pair(fit, -std::abs(count - input.dense_dim));
-  };
+int64_t dense_dim_after_reshape(const SymFormat& input, SymIntArrayRef shape, int64_t most) {
+  const SymInt dense_size = input.dense_size();
+  const auto distance = [&](int64_t count) { return std::abs(count - input.dense_dim); };
   int64_t best = 0;
+  SymInt best_size = 1;
   for (int64_t count = 1; count <= most; ++count) {
-    best = merit(count) > merit(best) ? count : best;
+    const SymInt size = product(shape.slice(shape.size() - count));
+    const bool fits =
+        size == dense_size || (best_size != dense_size && size > 0 && dense_size % size == 0);
+    if (fits && (size != best_size || distance(count) < distance(best))) {
+      best = count;
+      best_size = size;
+    }
   }
   return best;
 }
 
-DimVector selected(IntArrayRef from, IntArrayRef places) {
-  DimVector result;
+SymDimVector selected(SymIntArrayRef from, IntArrayRef places) {
+  SymDimVector result;
   for (const int64_t place : places) {
     result.push_back(from[place]);
   }
@@ -56,11 +55,10 @@ DimVector selected(IntArrayRef from, IntArrayRef places) {
 
 // Permutes the dense dimensions in the values, so that `dims` then lists them in rising order.
 Sparse with_dense_dims_in_order(Sparse input, DimVector& dims) {
-  const Format& format = input.format;
+  const SymFormat& format = input.format;
   const int64_t leading = input.values.dim() - format.dense_dim;
-  DimVector value_dims(leading);
-  std::iota(value_dims.begin(), value_dims.end(), 0);
-  DimVector shape(format.sparse_shape());
+  DimVector value_dims = identity_order(leading);
+  SymDimVector shape(format.sparse_shape());
   for (int64_t& dim : dims) {
     if (dim >= format.sparse_dim()) {
       value_dims.push_back(dim - format.sparse_dim() + leading);
@@ -75,19 +73,21 @@ Sparse with_dense_dims_in_order(Sparse input, DimVector& dims) {
   return input;
 }
 
-}  // namespace
-
-Sparse reshaped(const Sparse& input, IntArrayRef requested_shape, const Request& request) {
-  const DimVector shape = inferred_shape(requested_shape, input.format);
-  Request complete = request;
-  const bool is_coo = request.layout.value_or(input.format.layout) == Layout::Sparse;
-  if (!request.dense_dim) {
-    complete.dense_dim =
-        dense_dim_after_reshape(input.format, shape, std::ssize(shape) - (is_coo ? 0 : 2));
+Sparse reshaped(const Sparse& input, SymIntArrayRef requested_shape, std::optional<Layout> layout,
+                OptionalSizes blocksize, OptionalInt dense_dim) {
+  const SymDimVector shape = inferred_shape(requested_shape, input.format);
+  const bool is_coo = layout.value_or(input.format.layout) == Layout::Sparse;
+  if (!dense_dim) {
+    dense_dim = dense_dim_after_reshape(input.format, shape, std::ssize(shape) - (is_coo ? 0 : 2));
   }
-  Format format = requested_format(shape, complete, &input.format);
+  SymFormat format = requested_format(shape, {layout, blocksize, dense_dim}, &input.format);
   format.coalesced = !is_coo || input.format.coalesced;
   return rearranged(input, format);
+}
+
+Tensor reshaped_to_coo(const Sparse& input, SymIntArrayRef shape, OptionalSizes blocksize,
+                       OptionalInt dense_dim) {
+  return packed(reshaped(input, shape, Layout::Sparse, blocksize, dense_dim), input);
 }
 
 Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
@@ -102,7 +102,7 @@ Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
     dims.push_back(dim);
   }
   Sparse input = with_dense_dims_in_order(original, dims);
-  Format format = input.format;
+  SymFormat format = input.format;
   format.shape = selected(input.format.shape, dims);
   const int64_t first_dense = input.format.sparse_dim();
   format.dense_dim =
@@ -127,12 +127,13 @@ Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
   return rearranged(input, format, dims);
 }
 
+// The inputs are compressed, and of one shape. The first gives the format.
 Sparse stacked(c10::ArrayRef<Sparse> inputs) {
   SPARSE_CHECK(!inputs.empty(), "expected at least one matrix, got none");
   const Sparse& first = inputs[0];
-  Format format = first.format;
+  SymFormat format = first.format;
   std::vector<Sparse> parts;
-  c10::SymInt total = 0;
+  SymInt total = 0;
   bool is_narrow = true;
   for (const Sparse& input : inputs) {
     SPARSE_CHECK(input.values.dtype() == first.values.dtype() &&
@@ -144,12 +145,11 @@ Sparse stacked(c10::ArrayRef<Sparse> inputs) {
     total += parts.back().nse();
     is_narrow = is_narrow && parts.back().indices[0].scalar_type() == at::kInt;
   }
-  const ScalarType dtype =
-      is_narrow && TORCH_GUARD_OR_TRUE(total.sym_le(INT32_MAX)) ? at::kInt : at::kLong;
+  const ScalarType dtype = is_narrow && fits_int32(0, total) ? at::kInt : at::kLong;
   std::vector<Tensor> values;
-  std::vector<Tensor> offsets{first.values.new_zeros({1}, first.values.options().dtype(dtype))};
+  std::vector<Tensor> offsets{first.indices[0].new_zeros({1}, dtype)};
   std::vector<Tensor> plain;
-  c10::SymInt before = 0;
+  SymInt before = 0;
   for (const Sparse& part : parts) {
     values.push_back(part.values);
     offsets.push_back(part.indices[0].slice(0, 1).to(dtype) + at::Scalar(before));
@@ -157,28 +157,36 @@ Sparse stacked(c10::ArrayRef<Sparse> inputs) {
     before += part.nse();
   }
   format.shape.insert(format.shape.begin(), std::ssize(inputs));
-  return {at::cat(values),
-          {at::cat(offsets), at::cat(plain)},
-          format.check(),
-          std::nullopt,
-          /*owns_indices=*/true};
+  return {at::cat(values), {at::cat(offsets), at::cat(plain)}, format.check()};
 }
 
-Sparse expanded(const Sparse& input, IntArrayRef batch_shape) {
-  const Format& format = input.format;
-  Format result = format;
-  result.shape = joined(batch_shape, IntArrayRef(format.shape).slice(format.batch_shape().size()));
+// The matrices have one shape and layout, but any block sizes, dense dimensions and index dtypes.
+RaggedResult stack(at::TensorList compressed, at::TensorList plain, at::TensorList values,
+                   SymIntArrayRef shape, Layout layout) {
+  const OperatorName scope("stack");
+  SPARSE_CHECK(compressed.size() == values.size() && plain.size() == values.size(),
+               "expected lists of one length");
+  std::vector<Sparse> inputs;
+  for (size_t i = 0; i < values.size(); ++i) {
+    inputs.push_back(ragged(compressed[i], plain[i], values[i], shape, layout));
+  }
+  return to_python(stacked(inputs));
+}
+
+}  // namespace
+
+Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape) {
+  const SymFormat& format = input.format;
+  const SymFormat result = format.with_batch(batch_shape);
   if (result.check().matrices() == format.matrices()) {
-    return {input.values, input.indices, result, input.largest, input.owns_indices};
+    return {input.values, input.indices, result, input.largest};
   }
   // Copies of the whole batch are laid end to end, and then permuted to where they belong.
-  const DimVector own =
-      joined(DimVector(batch_shape.size() - format.batch_shape().size(), 1), format.batch_shape());
-  DimVector order(result.dim());
-  std::iota(order.begin(), order.end(), 0);
+  const SymDimVector own = with_rank(format.batch_shape(), batch_shape.size());
+  DimVector order = identity_order(result.dim());
   std::stable_partition(order.begin(), order.begin() + std::ssize(own),
                         [&](int64_t dim) { return own[dim] == 1; });
-  Format tiled = result;
+  SymFormat tiled = result;
   tiled.shape = selected(result.shape, order);
   DimVector dims(order.size());
   for (int64_t place = 0; place < std::ssize(order); ++place) {
@@ -186,21 +194,48 @@ Sparse expanded(const Sparse& input, IntArrayRef batch_shape) {
   }
 
   input.check_contents();
-  const int64_t copies = result.matrices() / format.matrices();
-  const bool fits = TORCH_GUARD_OR_TRUE((input.nse() * copies).sym_le(INT32_MAX));
-  const Tensor offsets = fits ? input.indices[0] : input.indices[0].to(at::kLong);
+  const SymInt copies = result.matrices() / format.matrices();
+  const Tensor offsets =
+      fits_int32(0, input.nse() * copies) ? input.indices[0] : input.indices[0].to(at::kLong);
   const Tensor before =
-      at::arange(copies, offsets.options()).unsqueeze(1) * at::Scalar(input.nse());
+      at::arange(at::Scalar(copies), offsets.options()).unsqueeze(1) * at::Scalar(input.nse());
   const auto repeated = [&](const Tensor& t) {
-    return t.repeat(joined({copies}, DimVector(t.dim() - 1, 1)));
+    return t.repeat_symint(joined({copies}, SymDimVector(t.dim() - 1, 1)));
   };
   return rearranged({repeated(input.values),
                      {at::cat({offsets.slice(0, 0, 1), (offsets.slice(0, 1) + before).flatten()}),
                       repeated(input.indices[1].to(offsets.dtype()))},
                      tiled,
-                     input.largest,
-                     /*owns_indices=*/true},
+                     input.largest},
                     result, dims);
+}
+
+Tensor reshape(const Tensor& s, IntArrayRef shape, std::optional<Layout> layout,
+               OptionalSizes blocksize, OptionalInt dense_dim) {
+  return on_torch_tensor("reshape", "s", s, reshaped, symbolic(shape), layout, blocksize,
+                         dense_dim);
+}
+
+Tensor permute(const Tensor& s, IntArrayRef dims) {
+  return on_torch_tensor("permute", "s", s, permuted, dims);
+}
+
+TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
+  define(m,
+         "reshape(Tensor s, int[] shape, *, Layout? layout=None, int[2]? blocksize=None, int? "
+         "dense_dim=None) -> Tensor",
+         reshape);
+  define_ragged(m, "reshape", "SymInt[] shape, Layout? layout, int[2]? blocksize, int? dense_dim",
+                reshaped);
+  define_ragged(m, "reshape_to_coo", "SymInt[] shape, int[2]? blocksize, int? dense_dim",
+                reshaped_to_coo);
+  define(m, "permute(Tensor s, int[] dims) -> Tensor", permute);
+  define_ragged(m, "permute", "int[] dims", permuted);
+  define(
+      m,
+      "_ragged.stack(Tensor[] compressed, Tensor[] plain, Tensor[] values, SymInt[] shape, Layout "
+      "layout) -> " SPARSE_RAGGED_RESULT,
+      stack, {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace sparse_ext

@@ -1,28 +1,26 @@
 #include "native/sparse.h"
 
-#include <numeric>
-
 #include "ops/dispatch.h"
 
 namespace sparse_ext {
 
 const Sparse& Sparse::check() const {
   check_strided("values", values);
-  const DimVector entry = format.entry_shape();
-  SPARSE_CHECK(
-      values.dim() > 0 && IntArrayRef(concrete(values.sym_sizes().slice(1))) == IntArrayRef(entry),
-      "expected values of shape (nse, *", IntArrayRef(entry), ") for shape ",
-      IntArrayRef(format.shape), ", got ", values.sym_sizes());
+  const SymDimVector entry = format.entry_shape();
+  SPARSE_CHECK(values.dim() > 0 && values.sym_sizes().slice(1) == SymIntArrayRef(entry),
+               "expected values of shape (nse, *", SymIntArrayRef(entry), ") for shape ",
+               format.sizes(), ", got ", values.sym_sizes());
   SPARSE_CHECK(!indices.empty(), "expected at least one index tensor, got none");
   for (const Tensor& index : indices) {
     check_strided("indices", index, values);
     SPARSE_CHECK(index.scalar_type() == at::kInt || index.scalar_type() == at::kLong,
                  "expected indices to be int32 or int64, got ", index.scalar_type());
   }
+  internals::check_not_mapped(indices);
   const Tensor& last = indices.back();
-  SPARSE_CHECK(last.dim() > 0 && last.sym_size(-1).sym_eq(nse()).expect_true(__FILE__, __LINE__),
-               "expected as many indices as values (", nse(), "), got indices of shape ",
-               last.sym_sizes());
+  SPARSE_CHECK(last.dim() > 0 && nse().sym_eq(values.sym_size(0)).expect_true(__FILE__, __LINE__),
+               "expected as many indices as values (", values.sym_size(0),
+               "), got indices of shape ", last.sym_sizes());
   return *this;
 }
 
@@ -32,15 +30,7 @@ void Sparse::check_contents() const {
 
 Sparse Sparse::transposed() const {
   return {format.is_blocked() ? values.transpose(1, 2) : values, indices, format.transposed(),
-          largest, owns_indices};
-}
-
-DimVector concrete(c10::SymIntArrayRef sizes) {
-  DimVector result;
-  for (const c10::SymInt& size : sizes) {
-    result.push_back(size.guard_int(__FILE__, __LINE__));
-  }
-  return result;
+          largest};
 }
 
 int64_t wrapped_dim(const char* argument, int64_t dim, int64_t rank) {
@@ -63,8 +53,8 @@ void check_strided(const char* argument, const Tensor& tensor, const Tensor& com
                companion.device(), ", got it on ", tensor.device());
 }
 
-Format requested_format(IntArrayRef shape, const Request& request, const Format* input) {
-  Format format{request.layout ? *request.layout : input->layout, DimVector(shape)};
+SymFormat requested_format(SymIntArrayRef shape, const Request& request, const SymFormat* input) {
+  SymFormat format{request.layout ? *request.layout : input->layout, SymDimVector(shape)};
   if (request.dense_dim) {
     format.dense_dim = *request.dense_dim;
   } else if (input != nullptr) {
@@ -81,8 +71,8 @@ Format requested_format(IntArrayRef shape, const Request& request, const Format*
     SPARSE_CHECK(input != nullptr && input->is_blocked(), "layout ", format.layout,
                  " needs a blocksize, got none");
     format.check();
-    format.block_rows = std::gcd(input->block_rows, format.rows());
-    format.block_columns = std::gcd(input->block_columns, format.columns());
+    format.block_rows = concrete(gcd(input->block_rows, format.rows()));
+    format.block_columns = concrete(gcd(input->block_columns, format.columns()));
   }
   return format.check();
 }

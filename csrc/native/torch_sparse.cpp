@@ -1,58 +1,57 @@
 #include "native/torch_sparse.h"
 
-#include <ATen/SparseCsrTensorImpl.h>
-#include <ATen/SparseTensorImpl.h>
-#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
-#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
-#include <torch/csrc/autograd/graph_task.h>
+#include <mutex>
 
-#include "autograd/support.h"
+#include "autograd/rules.h"
+#include "ops/owner.h"
 
 namespace sparse_ext {
 namespace {
 
-using torch::autograd::Node;
-namespace variable = torch::autograd::impl;
+using internals::alias;
 
-const at::SparseTensorImpl& coo_impl(const Tensor& tensor) {
-  return *static_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
-}
+constexpr const char* kPack = "SparsePackBackward";
 
-const at::SparseCsrTensorImpl& compressed_impl(const Tensor& tensor) {
-  return *static_cast<const at::SparseCsrTensorImpl*>(tensor.unsafeGetTensorImpl());
-}
+// What we know of one of torch's sparse tensors.
+struct TensorNote final : internals::Note {
+  internals::VersionWatch made;  // If by us, and so sorted.
 
-Tensor raw_values(const Tensor& tensor) {
-  return tensor.is_sparse() ? coo_impl(tensor).values() : compressed_impl(tensor).values();
-}
+  // The step that unpacks it. All uses share one, so that their gradients add up while they are
+  // strided: torch's sum of two CSR tensors leaks memory, and fails beyond 32-bit sizes.
+  struct Unpacking {
+    internals::VersionWatch version;
+    bool is_coalesced;
+    internals::StepWatch step;
+  };
+  std::mutex mutex;
+  std::optional<Unpacking> unpacking;
+};
 
-// `data` outside any graph, and with the version counter of `owner`.
-Tensor alias(const Tensor& data, const Tensor& owner) {
-  Tensor result = data.tensor_data();
-  if (!result.is_inference() && !owner.is_inference()) {
-    variable::set_version_counter(result, variable::version_counter(owner));
-  }
-  return result;
+std::shared_ptr<TensorNote> note_of(const Tensor& tensor) {
+  const auto make = [] { return std::make_shared<TensorNote>(); };
+  const auto note = std::dynamic_pointer_cast<TensorNote>(internals::note_on(tensor, make));
+  return note != nullptr ? note : make();
 }
 
 Sparse coo_arrays(const Tensor& tensor) {
-  const at::SparseTensorImpl& impl = coo_impl(tensor);
-  const Format format{Layout::Sparse,  DimVector(tensor.sizes()), impl.dense_dim(), 1, 1,
-                      impl.coalesced()};
-  return {alias(impl.values(), tensor), {alias(impl.indices(), tensor)}, format.check()};
+  const auto [values, indices, is_coalesced] = internals::arrays_of(tensor);
+  const SymFormat format{Layout::Sparse, SymDimVector(tensor.sym_sizes()), values.dim() - 1};
+  return {alias(values, tensor),
+          {alias(indices[0], tensor)},
+          format.with_coalesced(is_coalesced).check()};
 }
 
 Sparse compressed_arrays(const Tensor& tensor) {
-  const at::SparseCsrTensorImpl& impl = compressed_impl(tensor);
-  const Tensor& plain = impl.plain_indices();
-  const Tensor& values = impl.values();
+  const auto [values, indices, is_coalesced] = internals::arrays_of(tensor);
+  const Tensor& plain = indices[1];
   const int64_t batch_dims = plain.dim() - 1;
   const int64_t block_dims = is_blocked(tensor.layout()) ? 2 : 0;
-  Format format{tensor.layout(), DimVector(tensor.sizes()), tensor.dim() - batch_dims - 2};
+  SymFormat format{tensor.layout(), SymDimVector(tensor.sym_sizes()),
+                   tensor.dim() - batch_dims - 2};
   SPARSE_CHECK(batch_dims >= 0 && format.dense_dim >= 0 &&
                    values.dim() == plain.dim() + block_dims + format.dense_dim &&
                    values.sizes().slice(0, plain.dim()) == plain.sizes() &&
-                   plain.sizes().slice(0, batch_dims) == format.batch_shape(),
+                   plain.sym_sizes().slice(0, batch_dims) == format.batch_shape(),
                "expected plain_indices of shape (*batch, nse) and values of shape (*batch, nse, "
                "...) for shape ",
                tensor.sizes(), ", got ", plain.sizes(), " and ", values.sizes());
@@ -61,185 +60,221 @@ Sparse compressed_arrays(const Tensor& tensor) {
     format.block_columns = values.size(plain.dim() + 1);
   }
   format.check();
+  PatternOwner::adopt(indices, /*are_ours=*/false);
   const int64_t nse = plain.size(-1);
   if (batch_dims == 0) {
-    return {alias(values, tensor),
-            {alias(impl.compressed_indices(), tensor), alias(plain, tensor)},
-            format,
-            nse};
+    return {alias(values, tensor), {alias(indices[0], tensor), alias(plain, tensor)}, format, nse};
   }
   const auto flat = [&](const Tensor& array) {
     return alias(array.tensor_data().flatten(0, batch_dims), tensor);
   };
-  return {flat(values),
-          {call::stack_offsets(impl.compressed_indices(), format.encode(), nse), flat(plain)},
-          format,
-          nse};
+  Sparse sparse{flat(values),
+                {call::stack_offsets(indices[0], format.encode(), nse), flat(plain)},
+                format,
+                nse};
+  if (const auto owner = internals::note_on(plain)) {
+    internals::note_on(sparse.indices[1], [&] { return owner; });
+  }
+  return sparse;
 }
 
-// torch changes a sparse tensor's indices in place (zero_, add_, copy_), so they are never shared.
+// Its matrices have one NSE.
 Tensor assemble(const Sparse& sparse) {
-  const Format& format = sparse.format;
-  const auto own = [&](const Tensor& index) {
-    return sparse.owns_indices ? index : index.clone(at::MemoryFormat::Contiguous);
-  };
-  const Tensor values = sparse.values.tensor_data();
-  const auto options = values.options().layout(format.layout);
-  const Below below;
-  Tensor result;
-  if (format.is_coo()) {
-    result = at::_sparse_coo_tensor_unsafe(own(sparse.indices[0]), values, format.shape, options,
-                                           format.coalesced);
-  } else if (format.batch_shape().empty()) {
-    result = at::_sparse_compressed_tensor_unsafe(own(sparse.indices[0]), own(sparse.indices[1]),
-                                                  values.contiguous(), format.shape, options);
-  } else {
-    const DimVector slots = joined(format.batch_shape(), {*sparse.largest});
-    result = at::_sparse_compressed_tensor_unsafe(
-        call::split_offsets(sparse.indices[0], format.encode(), *sparse.largest),
-        own(sparse.indices[1]).view(slots),
-        values.contiguous().view(joined(slots, format.entry_shape())), format.shape, options);
+  const SymFormat& format = sparse.format;
+  internals::SparseArrays arrays{sparse.values.tensor_data(), sparse.indices, format.coalesced};
+  if (!format.is_coo()) {
+    arrays.values = arrays.values.contiguous();
   }
-  if (!result.is_inference() && !values.is_inference()) {
-    variable::set_version_counter(result, variable::version_counter(values));
+  if (!format.is_coo() && format.batch_dim() > 0) {
+    const SymDimVector slots = joined(format.batch_shape(), {*sparse.largest});
+    arrays.values = arrays.values.view_symint(joined(slots, format.entry_shape()));
+    arrays.indices = {call::split_offsets(sparse.indices[0], format.encode(), *sparse.largest),
+                      sparse.indices[1].view_symint(slots)};
+  }
+  Tensor result = internals::sparse_tensor(arrays, concrete(format.shape), format.layout);
+  if (!format.is_coo()) {
+    note_of(result)->made = internals::VersionWatch(result);
   }
   return result;
 }
 
 Sparse saved_pattern(const Saved& saved, Tensor values) {
-  return {std::move(values), {saved.indices().begin(), saved.indices().end()}, saved.format()};
+  return {std::move(values), Tensors(saved.indices), format_of(saved)};
 }
 
-bool shares_pattern(const Sparse& a, const Sparse& b) {
+// `equal` compares two index arrays of one shape and dtype.
+template <class Equal>
+bool has_one_pattern(const Sparse& a, const Sparse& b, Equal equal) {
   return a.format == b.format && a.format.coalesced &&
          std::equal(a.indices.begin(), a.indices.end(), b.indices.begin(), b.indices.end(),
-                    [](const Tensor& x, const Tensor& y) {
-                      return x.const_data_ptr() == y.const_data_ptr() && x.sizes() == y.sizes() &&
-                             x.strides() == y.strides() && x.dtype() == y.dtype();
+                    [&](const Tensor& x, const Tensor& y) {
+                      return x.sizes() == y.sizes() && x.dtype() == y.dtype() && equal(x, y);
                     });
 }
 
-// Values to a sparse tensor. Its gradient may come in any layout, with any pattern.
-struct Pack : Function<Pack> {
-  static Tensor compute(const Tensor&, const Sparse& sparse) { return assemble(sparse); }
-
-  static Tensor forward(AutogradContext* ctx, const Tensor&, const Sparse& sparse) {
-    save(ctx, {}, {sparse.indices, sparse.format.encode()});
-    ctx->set_materialize_grads(false);
-    return assemble(sparse);
+// The gradient of a sparse tensor may come in any layout, with any pattern.
+Gradients pack_vjp(const Tensor& given, const Saved& saved) {
+  if (!is_sparse(given)) {
+    return {call::gather_dense(given, saved.indices, format_of(saved).encode())};
   }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) {
-      return {{}, {}};
-    }
-    const Saved saved(ctx);
-    if (!is_sparse(grads[0])) {
-      return {call::gather_dense(grads[0], saved.indices(), saved.code), {}};
-    }
-    const Sparse grad = unpacked("the gradient", grads[0]);
-    const Sparse pattern = saved_pattern(saved, {});
-    return {shares_pattern(grad, pattern) ? grad.values : values_at(grad, pattern), {}};
-  }
-};
-
-// Whether a hook, retain_grad() or autograd.grad() wants the gradient that reaches this node.
-bool is_observed(Node& node) {
-  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-      !node.pre_hooks().empty() || !node.post_hooks().empty()) {
-    return true;
-  }
-  const auto* plan = torch::autograd::get_current_graph_task_exec_info();
-  return plan != nullptr && plan->contains(&node) && plan->at(&node).captures_ != nullptr;
+  const Sparse grad = unpacked("the gradient", given, Order::Any);
+  const Sparse pattern = saved_pattern(saved, {});
+  const auto is_same_memory = [](const Tensor& x, const Tensor& y) {
+    return x.const_data_ptr() == y.const_data_ptr() && x.strides() == y.strides();
+  };
+  // A leaf would keep these values as its .grad, so they are copied.
+  return {has_one_pattern(grad, pattern, is_same_memory) ? grad.values.clone()
+                                                         : values_at(grad, pattern)};
 }
 
 // torch adds COO tensors of most dtypes, but CSR ones only where its BLAS library does.
-bool accumulates_as_csr(const Format& format, const Tensor& values) {
-  return format.layout == Layout::SparseCsr && format.dim() == 2 &&
-         !c10::isReducedFloatingType(c10::toRealValueType(values.scalar_type()));
+bool accumulates_as_csr(const Sparse& grad) {
+  return grad.format.layout == Layout::SparseCsr && grad.format.dim() == 2 &&
+         !c10::isReducedFloatingType(c10::toRealValueType(grad.values.scalar_type()));
 }
 
-// A sparse tensor to its values. If Pack made it, the gradient goes straight to the values that it
-// was made of (`origin`): that needs no sparse tensor, and strided gradients always add up.
-struct Unpack : Function<Unpack> {
-  static Tensor forward(AutogradContext* ctx, const Tensor&, const std::optional<Tensor>& origin,
-                        const Sparse& arrays) {
-    save(ctx, {}, {arrays.indices, arrays.format.encode()});
-    ctx->saved_data["has_origin"] = origin.has_value();
-    ctx->set_materialize_grads(false);
-    return arrays.values.tensor_data();
+// Does what torch's own sum, with its faults, would do next.
+bool add_to_csr_leaf(const Sparse& grad, const internals::Receiver& receiver) {
+  const Tensor& old = receiver.leaf_grad;
+  if (!old.defined() || old.layout() != Layout::SparseCsr || !old.is_cpu() ||
+      receiver.is_observed || at::GradMode::is_enabled()) {
+    return false;
   }
+  const Sparse sum = compressed_arrays(old);
+  if (!has_one_pattern(sum, grad, [](const Tensor& x, const Tensor& y) { return x.equal(y); })) {
+    return false;
+  }
+  sum.values.add_(grad.values);
+  return true;
+}
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const Saved saved(ctx);
-    if (!grads[0].defined()) {
-      return {{}, {}, {}};
-    }
-    Node& producer = *torch::autograd::get_current_node()->next_edge(0).function;
-    if (ctx->saved_data["has_origin"].toBool() && !is_observed(producer)) {
-      return {{}, grads[0], {}};
-    }
-    // Repeats of a position each have its whole gradient, which a sparse tensor would add up.
-    const Sparse grad = without_repeats(saved_pattern(saved, grads[0]));
-    // retain_grad() fails on a CSR gradient.
-    const bool keeps_layout =
-        grad.format.is_coo() ||
-        (accumulates_as_csr(grad.format, grad.values) && producer.retains_grad_hooks().empty());
-    return {packed(keeps_layout ? grad : converted(grad, {.layout = Layout::Sparse})), {}, {}};
+// If we made the tensor, its gradient goes straight to the values that it was made of, the second
+// input: that needs no sparse tensor, and strided gradients always add up.
+Gradients unpack_vjp(const Tensor& values, const Saved& saved) {
+  const internals::Receiver receiver = internals::receiver();
+  if (saved.constants[1].toBool() && !receiver.is_observed) {
+    return {{}, values};
   }
-};
+  SPARSE_CHECK(!internals::is_transformed(values),
+               "a torch sparse tensor cannot hold a batch of gradients; use a RaggedSparse");
+  const Sparse given = saved_pattern(saved, values);
+  // Repeats of a position each have its whole gradient, which a sparse tensor would add up.
+  Sparse grad = with_repeats_zeroed(given);
+  grad = grad.format.is_coo() ? grad : coalesced(grad);
+  if (add_to_csr_leaf(grad, receiver)) {
+    return Gradients(2);
+  }
+  // retain_grad() and anomaly mode fail on a CSR gradient, and so does adding one to COO.
+  const bool stays_csr = accumulates_as_csr(grad) && !receiver.retains_grad &&
+                         !receiver.checks_nan &&
+                         !(receiver.leaf_grad.defined() && receiver.leaf_grad.is_sparse());
+  if (!grad.format.is_coo() && !stays_csr) {
+    grad = converted(grad, {.layout = Layout::Sparse});
+  }
+  return {packed(unshared(grad, given), {}), {}};
+}
 
-// A stand-in for the values that Pack made `tensor` of, at their place in the graph.
-std::optional<Tensor> origin_of(const Tensor& tensor, const Tensor& values) {
-  const auto* node = dynamic_cast<const torch::autograd::CppNode<Pack>*>(tensor.grad_fn().get());
-  if (node == nullptr || c10::SymIntArrayRef(node->input_info_[0].size) != values.sym_sizes()) {
-    return std::nullopt;
+Tensor no_tangent(TensorList, TensorList) {
+  SPARSE_CHECK(false, "a torch sparse tensor cannot hold a tangent; use a RaggedSparse");
+}
+
+void record_unpacking(const Tensor& tensor, const Sparse& sparse) {
+  const auto note = note_of(tensor);
+  const std::lock_guard lock(note->mutex);
+  auto& last = note->unpacking;
+  if (last && last->version.is_unchanged() && last->is_coalesced == sparse.format.coalesced &&
+      last->step.attach(sparse.values, tensor)) {
+    return;
   }
-  Tensor origin = values.tensor_data();
-  variable::set_gradient_edge(origin, node->next_edge(0));
-  return origin;
+  const Tensor origin = internals::input_of_step(tensor, kPack, sparse.values);
+  const auto backward = [&] {
+    return Backward{"SparseUnpackBackward",
+                    unpack_vjp,
+                    {},
+                    sparse.indices,
+                    {SymIntArrayRef(sparse.format.encode()), origin.defined()},
+                    /*is_reusable=*/true};
+  };
+  differentiate(sparse.values, {tensor, origin}, backward, no_tangent);
+  last = {internals::VersionWatch(tensor), sparse.format.coalesced,
+          internals::StepWatch(sparse.values)};
+}
+
+bool shares_memory(const Tensor& array, const Sparse& input) {
+  const auto is_alias = [memory = internals::unwrapped(array)](const Tensor& other) {
+    return other.defined() && memory.is_alias_of(internals::unwrapped(other));
+  };
+  return is_alias(input.values) ||
+         std::any_of(input.indices.begin(), input.indices.end(), is_alias);
 }
 
 }  // namespace
 
-Sparse unpacked(const char* argument, const Tensor& tensor) {
-  SPARSE_CHECK(tensor.defined(), "expected ", argument, " to be a sparse tensor, got None");
-  SPARSE_CHECK(is_sparse(tensor), "expected ", argument, " to be a sparse tensor, got layout ",
-               tensor.layout());
-  SPARSE_CHECK(tensor.key_set().has_any(
-                   c10::DispatchKeySet({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr})) &&
-                   !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks),
-               "expected ", argument,
-               " to be a plain sparse tensor, got a traced or wrapped one; use RaggedSparse");
+Sparse unpacked(const char* argument, const Tensor& given, Order order) {
+  SPARSE_CHECK(given.defined(), "expected ", argument, " to be a sparse tensor, got None");
+  SPARSE_CHECK(is_sparse(given), "expected ", argument, " to be a sparse tensor, got layout ",
+               given.layout());
+  const Tensor tensor = internals::unwrapped(given);
+  SPARSE_CHECK(!internals::is_transformed(given) && !internals::is_traced(tensor), "expected ",
+               argument,
+               " to be a plain sparse tensor, got a traced or transformed one; use a RaggedSparse");
+  const internals::WithoutTransforms plain;
   Sparse sparse = tensor.is_sparse() ? coo_arrays(tensor) : compressed_arrays(tensor);
   sparse.check();
-  if (is_tracked(tensor)) {
-    sparse.values = Unpack::apply(tensor, origin_of(tensor, sparse.values), sparse);
+  if (order == Order::Any && !sparse.format.is_coo() && !tensor.is_meta() &&
+      !note_of(tensor)->made.is_unchanged()) {
+    sparse.format.coalesced = ops::is_confirmed_sorted(sparse.indices, sparse.format.encode());
+    sparse.largest = sparse.format.coalesced ? sparse.largest : std::nullopt;
+  }
+  if (internals::has_derivative(tensor)) {
+    record_unpacking(tensor, sparse);
   }
   return sparse;
 }
 
-Tensor packed(const Sparse& sparse) {
-  const Sparse even = padded(sparse);
-  return apply_if<Pack>(is_tracked(even.values), even.values, even);
+Sparse unshared(const Sparse& result, const Sparse& input) {
+  const auto own = [&](const Tensor& array) {
+    return shares_memory(array, input) ? array.clone(at::MemoryFormat::Contiguous) : array;
+  };
+  Sparse copy = result.with_values(own(result.values));
+  std::transform(copy.indices.begin(), copy.indices.end(), copy.indices.begin(), own);
+  return copy;
 }
 
-void watch_values(const Tensor& result, const Tensor& sparse) {
+Tensor packed(const Sparse& result, const Sparse& input) {
+  SPARSE_CHECK(
+      !internals::is_transformed(result.values),
+      "a torch sparse tensor cannot be the result under vmap, forward mode or torch.func's "
+      "gradients; use a RaggedSparse");
+  const internals::WithoutTransforms plain;
+  Sparse constant = result.with_values(internals::unwrapped(result.values));
+  std::transform(constant.indices.begin(), constant.indices.end(), constant.indices.begin(),
+                 internals::unwrapped);
+  const bool shares_values = result.format.is_coo() && input.format.is_coo();
+  const Sparse even = unshared(padded(constant), shares_values ? input.with_values({}) : input);
+  Tensor tensor = assemble(even);
+  const auto backward = [&] {
+    return Backward{kPack, pack_vjp, {}, even.indices, {SymIntArrayRef(even.format.encode())}};
+  };
+  differentiate(tensor, even.values, backward, no_tangent);
+  return tensor;
+}
+
+void watch_values(const Tensor& result, const Tensor& given) {
   if (!result.requires_grad()) {
     return;
   }
-  for (const Tensor& watched : {sparse, raw_values(sparse)}) {
-    if (watched.is_inference()) {
-      continue;
+  const Tensor sparse = internals::unwrapped(given);
+  for (const Tensor& watched : {sparse, internals::arrays_of(sparse).values}) {
+    if (const internals::VersionWatch version(watched); version.is_watching()) {
+      result.register_hook([version](const Tensor&) {
+        TORCH_CHECK(
+            version.is_unchanged(),
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            "operation: the values of a sparse operand are at version ",
+            version.now(), "; expected version ", version.start(), " instead.");
+      });
     }
-    const c10::VariableVersion counter = variable::version_counter(watched);
-    result.register_hook([counter, expected = counter.current_version()](const Tensor&) {
-      TORCH_CHECK(
-          counter.current_version() == expected,
-          "one of the variables needed for gradient computation has been modified by an inplace "
-          "operation: the values of a sparse operand are at version ",
-          counter.current_version(), "; expected version ", expected, " instead.");
-    });
   }
 }
 

@@ -9,11 +9,23 @@ inline bool is_sparse(const Tensor& tensor) {
   return tensor.defined() && (tensor.layout() == Layout::Sparse || is_compressed(tensor.layout()));
 }
 
-// Shares the tensor's memory where it can. Its indices are not read, but for batched offsets.
-Sparse unpacked(const char* argument, const Tensor& tensor);
+// What the plain indices of a compressed tensor are taken to be. torch's own product leaves them
+// unsorted.
+enum class Order {
+  Sorted,  // An operator that finds otherwise raises an error.
+  Any,     // The result is not coalesced unless the indices are known to be sorted.
+};
 
-// Pads the matrices to one NSE.
-Tensor packed(const Sparse& sparse);
+// Shares the tensor's memory where it can.
+Sparse unpacked(const char* argument, const Tensor& tensor, Order order = Order::Sorted);
+
+// With copies of the arrays that it shares with `input`. torch's in-place operators rewrite a
+// sparse tensor's arrays, which would scramble another tensor that has some of them.
+Sparse unshared(const Sparse& result, const Sparse& input);
+
+// Pads the matrices to one NSE. Of the arrays of `input`, the result shares at most the values,
+// from COO to COO: there torch's operators either scale them or replace them.
+Tensor packed(const Sparse& result, const Sparse& input);
 
 // Makes `result`'s backward fail if the values of `sparse` change first, through it or through the
 // strided tensor that it was built from. torch gives the two separate version counters.

@@ -109,34 +109,7 @@ int64_t Addressing::unit() const {
                          [](int64_t a, int64_t b) { return std::gcd(a, b); });
 }
 
-Rearrangement Rearrangement::decode(IntArrayRef from, IntArrayRef to, IntArrayRef dims,
-                                    int64_t unit) {
-  Rearrangement move{Format::decode(from), Format::decode(to), DimVector(dims)};
-  DimVector in_order(move.from.dim());
-  std::iota(in_order.begin(), in_order.end(), 0);
-  SPARSE_CHECK(dims.empty() ||
-                   std::is_permutation(dims.begin(), dims.end(), in_order.begin(), in_order.end()),
-               "expected dims to be a permutation of ", move.from.dim(), " dimensions, got ", dims);
-  SPARSE_CHECK(move.from.numel() == move.to.numel() && move.to.numel() > 0,
-               "expected two formats with the same, positive number of elements, got shapes ",
-               IntArrayRef(move.from.shape), " and ", IntArrayRef(move.to.shape));
-  SPARSE_CHECK(unit > 0 && move.unit() % unit == 0, "expected unit to divide ", move.unit(),
-               ", got ", unit);
-  return move;
-}
-
-Addressing Rearrangement::source() const {
-  DimVector strides(from.dim());
-  int64_t stride = 1;
-  for (int64_t place = from.dim() - 1; place >= 0; --place) {
-    const int64_t dim = dims.empty() ? place : dims[place];
-    strides[dim] = stride;
-    stride *= from.shape[dim];
-  }
-  return {from, strides};
-}
-
-KeyMap Rearrangement::key_map(int64_t unit) const {
+KeyMap key_map(const Format& to, int64_t unit) {
   Axes storage;
   if (to.is_coo()) {
     storage.add(to.numel(), 1);
@@ -151,19 +124,6 @@ KeyMap Rearrangement::key_map(int64_t unit) const {
         .add(block_row, 1);
   }
   return {storage.map(), Divisor(unit)};
-}
-
-int64_t Rearrangement::unit() const {
-  return std::gcd(source().unit(), to.block_columns * to.dense_size());
-}
-
-bool Rearrangement::keeps_order() const {
-  if (unit() != to.entry_size()) {
-    return false;
-  }
-  return (to.is_coo() && !to.coalesced) ||
-         (std::is_sorted(dims.begin(), dims.end()) && from.is_in_row_major_order() &&
-          to.is_in_row_major_order());
 }
 
 }  // namespace sparse_ext

@@ -1,8 +1,8 @@
 // Where a format's stored elements lie in a strided tensor, and in another format.
 #pragma once
 
+#include "common/rearrangement.h"
 #include "core/tasks.h"
-#include "ops/format.h"
 
 namespace sparse_ext {
 
@@ -42,22 +42,7 @@ struct Addressing {
   Axes inner;
 };
 
-// A change of format: `from` permuted by `dims` (none for no change), then reshaped to `to`.
-struct Rearrangement {
-  Format from;
-  Format to;
-  DimVector dims;
-
-  // Checks the arguments of a component operator.
-  static Rearrangement decode(IntArrayRef from, IntArrayRef to, IntArrayRef dims, int64_t unit);
-
-  // Positions count the result's elements in row-major order.
-  Addressing source() const;
-  KeyMap key_map(int64_t unit) const;
-  // The most elements that can always move together.
-  int64_t unit() const;
-  // Whether the values can stay as they are.
-  bool keeps_order() const;
-};
+// From a position in a format's row-major order to the place of its unit, were the format full.
+KeyMap key_map(const Format& to, int64_t unit);
 
 }  // namespace sparse_ext

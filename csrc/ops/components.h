@@ -9,67 +9,78 @@
 #include <optional>
 #include <tuple>
 
+#include "common/sizes.h"
+
 namespace sparse_ext::ops {
 
-using at::IntArrayRef;
 using at::ScalarType;
 using at::Tensor;
 using at::TensorList;
 using OptionalTensor = std::optional<Tensor>;
 
-// Checks a pattern's contents, and that a coalesced COO one is sorted.
-void check_pattern(TensorList indices, IntArrayRef format);
+// Checks a pattern's contents, and that a coalesced one is sorted.
+void check_pattern(TensorList indices, SymIntArrayRef format);
+
+// Whether a compressed pattern is valid and sorted. Always false on a GPU, where the host would
+// have to wait. It is for torch's own tensors, which are never traced, and so is not registered.
+bool is_confirmed_sorted(TensorList indices, SymIntArrayRef format);
 
 // Strided to (values, compressed, plain, is_stored). With `padded`, every matrix gets `nse`
 // entries, or else the largest NSE, and is_stored is false for the fillers; without, is_stored is
 // empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef format,
+std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, SymIntArrayRef format,
                                                     bool padded, std::optional<int64_t> nse,
                                                     ScalarType index_dtype);
 
 // Adjoint to each other. scatter_dense needs a coalesced pattern.
-Tensor scatter_dense(const Tensor& values, TensorList indices, IntArrayRef format);
-Tensor gather_dense(const Tensor& dense, TensorList indices, IntArrayRef format);
+Tensor scatter_dense(const Tensor& values, TensorList indices, SymIntArrayRef format);
+Tensor gather_dense(const Tensor& dense, TensorList indices, SymIntArrayRef format);
 
 // The (compressed, plain) of a Rearrangement that keeps_order().
-std::tuple<Tensor, Tensor> reindex(TensorList indices, IntArrayRef format, IntArrayRef new_format,
-                                   IntArrayRef dims, ScalarType index_dtype);
+std::tuple<Tensor, Tensor> reindex(TensorList indices, SymIntArrayRef format,
+                                   SymIntArrayRef new_format, IntArrayRef dims,
+                                   ScalarType index_dtype);
 
-// Any Rearrangement, as (values, compressed, plain, source, target, largest NSE).
-// Values move in rows of `unit` elements, as by merge_values with the two maps. The maps are empty
-// without `with_maps`. Without `merge`, every row becomes an entry: the target is empty, the host
-// does not wait, and the largest NSE (otherwise a CPU tensor of one element) is empty too.
+// Any Rearrangement. ops/dispatch.h names its arguments and results.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rearrange(
-    const Tensor& values, TensorList indices, IntArrayRef format, IntArrayRef new_format,
-    IntArrayRef dims, int64_t unit, bool merge, bool with_maps, ScalarType index_dtype);
+    const Tensor& values, TensorList indices, SymIntArrayRef format, SymIntArrayRef new_format,
+    IntArrayRef dims, SymInt unit, bool merge, bool with_maps, ScalarType index_dtype);
 
 // Over rows, into `size` rows of zeros: out[target[i]] += values[source[i]], and its adjoint
 // out[source[i]] = values[target[i]]. A missing map is 0, 1, 2, ... and a negative source is
 // skipped. merge_values needs targets that never fall; spread_values, sources that never repeat.
 Tensor merge_values(const Tensor& values, const OptionalTensor& source,
-                    const OptionalTensor& target, c10::SymInt size);
+                    const OptionalTensor& target, SymInt size);
 Tensor spread_values(const Tensor& values, const OptionalTensor& source,
-                     const OptionalTensor& target, c10::SymInt size);
+                     const OptionalTensor& target, SymInt size);
 
 // The (compressed, plain) with `nse`, or the largest NSE, in every matrix, and each entry's place.
-std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef format,
+std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, SymIntArrayRef format,
                                        std::optional<int64_t> nse, ScalarType index_dtype);
 
 // Between torch's (*batch, lines + 1) offsets and stacked ones, for `nse` entries in each matrix.
-Tensor stack_offsets(const Tensor& batched, IntArrayRef format, int64_t nse);
-Tensor split_offsets(const Tensor& stacked, IntArrayRef format, int64_t nse);
+Tensor stack_offsets(const Tensor& batched, SymIntArrayRef format, int64_t nse);
+Tensor split_offsets(const Tensor& stacked, SymIntArrayRef format, int64_t nse);
 
-// Two offsets as a CPU tensor. The host waits.
-Tensor read_offsets(const Tensor& compressed, int64_t first, int64_t last);
+// Offsets `first` and `last`, or every `step`th from one to the other, on the CPU. The host waits.
+Tensor read_offsets(const Tensor& compressed, SymInt first, SymInt last,
+                    std::optional<SymInt> step);
 
-// out[b] = A[b % matrices] @ dense[b], column-major in memory if asked.
-Tensor spmm(const Tensor& values, TensorList indices, IntArrayRef format, const Tensor& dense,
-            bool column_major_out);
+// The two products. Their batch has leading dimensions, `copies`, in which the values vary over one
+// pattern, and then the format's. Values are (*copies, nse, *block). Strided operands have every
+// dimension of the batch. Anything broadcasts where its size is 1, and is not copied out for that.
+//
+// scale * (A @ dense), with the batch shape `batch`, and column-major in memory if asked. Where
+// `batch` has a 1 and the format has not, the products are summed.
+Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef format,
+                const Tensor& dense, SymIntArrayRef batch, const at::Scalar& scale,
+                bool column_major_out);
 
-// The values of scale * (x[b] @ y[b]) at matrix b's entries, and `fill` where `keep` is false.
-// BSC blocks come out column-major.
-Tensor sddmm(const Tensor& x, const Tensor& y, TensorList indices, IntArrayRef format,
-             const OptionalTensor& keep, const at::Scalar& scale, const at::Scalar& fill);
+// The values of scale * (x @ y), and `fill` where `keep`, which is like values, is false. Products
+// are summed where only x and y vary. BSC blocks come out column-major.
+Tensor sample(const Tensor& x, const Tensor& y, TensorList indices, SymIntArrayRef format,
+              SymIntArrayRef copies, const OptionalTensor& keep, const at::Scalar& scale,
+              const at::Scalar& fill);
 
 // Over values of shape (nse, outer, reduced, inner), where a row is a line's entries and `reduced`.
 Tensor row_softmax(const Tensor& values, const Tensor& compressed);
@@ -79,34 +90,33 @@ Tensor row_sum(const Tensor& values, const Tensor& compressed);  // At every pla
 }  // namespace sparse_ext::ops
 
 // X(name, schema) for each of the above. Its registered name has a leading underscore.
-#define SPARSE_COMPONENTS(X)                                                                     \
-  X(check_pattern, "(Tensor[] indices, int[] format) -> ()")                                     \
-  X(compress,                                                                                    \
-    "(Tensor dense, int[] format, bool padded, int? nse, ScalarType index_dtype) -> (Tensor, "   \
-    "Tensor, Tensor, Tensor)")                                                                   \
-  X(scatter_dense, "(Tensor values, Tensor[] indices, int[] format) -> Tensor")                  \
-  X(gather_dense, "(Tensor dense, Tensor[] indices, int[] format) -> Tensor")                    \
-  X(reindex,                                                                                     \
-    "(Tensor[] indices, int[] format, int[] new_format, int[] dims, ScalarType index_dtype) -> " \
-    "(Tensor, Tensor)")                                                                          \
-  X(rearrange,                                                                                   \
-    "(Tensor values, Tensor[] indices, int[] format, int[] new_format, int[] dims, int unit, "   \
-    "bool merge, bool with_maps, ScalarType index_dtype) -> (Tensor, Tensor, Tensor, Tensor, "   \
-    "Tensor, Tensor)")                                                                           \
-  X(merge_values, "(Tensor values, Tensor? source, Tensor? target, SymInt size) -> Tensor")      \
-  X(spread_values, "(Tensor values, Tensor? source, Tensor? target, SymInt size) -> Tensor")     \
-  X(pad,                                                                                         \
-    "(Tensor[] indices, int[] format, int? nse, ScalarType index_dtype) -> (Tensor, Tensor, "    \
-    "Tensor)")                                                                                   \
-  X(stack_offsets, "(Tensor batched, int[] format, int nse) -> Tensor")                          \
-  X(split_offsets, "(Tensor stacked, int[] format, int nse) -> Tensor")                          \
-  X(read_offsets, "(Tensor compressed, int first, int last) -> Tensor")                          \
-  X(spmm,                                                                                        \
-    "(Tensor values, Tensor[] indices, int[] format, Tensor dense, bool column_major_out) -> "   \
-    "Tensor")                                                                                    \
-  X(sddmm,                                                                                       \
-    "(Tensor x, Tensor y, Tensor[] indices, int[] format, Tensor? keep, Scalar scale, Scalar "   \
-    "fill) -> Tensor")                                                                           \
-  X(row_softmax, "(Tensor values, Tensor compressed) -> Tensor")                                 \
-  X(row_softmax_backward, "(Tensor grad, Tensor output, Tensor compressed) -> Tensor")           \
+// clang-format off
+#define SPARSE_PATTERN "Tensor[] indices, SymInt[] format"
+#define SPARSE_MAPS "Tensor? source, Tensor? target, SymInt size"
+#define SPARSE_COMPONENTS(X) \
+  X(check_pattern, "(" SPARSE_PATTERN ") -> ()") \
+  X(compress, "(Tensor dense, SymInt[] format, bool padded, int? nse, ScalarType index_dtype)" \
+              " -> (Tensor values, Tensor compressed, Tensor plain, Tensor is_stored)") \
+  X(scatter_dense, "(Tensor values, " SPARSE_PATTERN ") -> Tensor") \
+  X(gather_dense, "(Tensor dense, " SPARSE_PATTERN ") -> Tensor") \
+  X(reindex, "(" SPARSE_PATTERN ", SymInt[] new_format, int[] dims, ScalarType index_dtype)" \
+             " -> (Tensor compressed, Tensor plain)") \
+  X(rearrange, "(Tensor values, " SPARSE_PATTERN ", SymInt[] new_format, int[] dims," \
+               " SymInt unit, bool merge, bool with_maps, ScalarType index_dtype)" \
+               " -> (Tensor moved, Tensor compressed, Tensor plain, Tensor source," \
+               " Tensor target, Tensor largest)") \
+  X(merge_values, "(Tensor values, " SPARSE_MAPS ") -> Tensor") \
+  X(spread_values, "(Tensor values, " SPARSE_MAPS ") -> Tensor") \
+  X(pad, "(" SPARSE_PATTERN ", int? nse, ScalarType index_dtype)" \
+         " -> (Tensor compressed, Tensor plain, Tensor target)") \
+  X(stack_offsets, "(Tensor batched, SymInt[] format, int nse) -> Tensor") \
+  X(split_offsets, "(Tensor stacked, SymInt[] format, int nse) -> Tensor") \
+  X(read_offsets, "(Tensor compressed, SymInt first, SymInt last, SymInt? step=None) -> Tensor") \
+  X(multiply, "(Tensor values, " SPARSE_PATTERN ", Tensor dense, SymInt[] batch, Scalar scale," \
+              " bool column_major_out) -> Tensor") \
+  X(sample, "(Tensor x, Tensor y, " SPARSE_PATTERN ", SymInt[] copies, Tensor? keep," \
+            " Scalar scale, Scalar fill) -> Tensor") \
+  X(row_softmax, "(Tensor values, Tensor compressed) -> Tensor") \
+  X(row_softmax_backward, "(Tensor grad, Tensor output, Tensor compressed) -> Tensor") \
   X(row_sum, "(Tensor values, Tensor compressed) -> Tensor")
+// clang-format on

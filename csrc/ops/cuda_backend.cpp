@@ -13,6 +13,7 @@ const Backend* cuda_backend() {
 #ifdef SPARSE_EXT_WITH_CUDA
   static const Backend backend{
       &cuda::kernels(),
+      /*faults_are_fatal=*/true,
       [](int device) -> Stream {
         return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device)).stream();
       },

@@ -1,13 +1,12 @@
 #include "ops/device.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <atomic>
 
+#include "common/sizes.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
+#include "ops/allocator.h"
 
 namespace sparse_ext {
 namespace {
@@ -29,33 +28,8 @@ const Backend& backend_for(c10::Device device) {
   return substitute == nullptr ? cpu : *substitute;
 }
 
-// Large CPU results go on huge pages.
-struct LargeAllocator final : c10::Allocator {
-  static void release(void* data) {
-    c10::profiledCPUMemoryReporter().Delete(data);
-    cpu::release_aligned(data);
-  }
-
-  c10::DataPtr allocate(size_t bytes) override {
-    void* data = cpu::allocate_aligned(bytes);
-    SPARSE_CHECK(data != nullptr, "not enough memory to allocate ", bytes, " bytes");
-    c10::profiledCPUMemoryReporter().New(data, bytes);
-    return {data, data, release, c10::kCPU};
-  }
-
-  c10::DeleterFnPtr raw_deleter() const override { return release; }
-
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-};
-
-Tensor empty_on_cpu(at::IntArrayRef sizes, ScalarType dtype) {
-  static LargeAllocator large;
-  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
-  return at::detail::empty_generic(sizes,
-                                   bytes >= cpu::kLargeAllocation ? &large : c10::GetCPUAllocator(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
+Stream stream_of(const Backend& backend, c10::Device device) {
+  return backend.current_stream == nullptr ? nullptr : backend.current_stream(device.index());
 }
 
 }  // namespace
@@ -107,13 +81,17 @@ Element element_of(ScalarType dtype) {
   }
 }
 
+Stream current_stream(c10::Device device) {
+  const bool has_kernels = device.is_cpu() || (device.is_cuda() && cuda_backend() != nullptr);
+  return has_kernels ? stream_of(backend_for(device), device) : nullptr;
+}
+
 Device::Device(const char* operator_name, const Tensor& input)
     : name_(operator_name),
       device_(input.device()),
       backend_(backend_for(device_)),
       guard_(device_),
-      stream_(backend_.current_stream == nullptr ? nullptr
-                                                 : backend_.current_stream(device_.index())) {}
+      stream_(stream_of(backend_, device_)) {}
 
 void Device::check(const char* argument, const Tensor& tensor) const {
   SPARSE_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "expected ", argument,
@@ -133,8 +111,13 @@ Tensor Device::empty(at::IntArrayRef sizes, ScalarType dtype) const {
 
 Tensor Device::zeros(at::IntArrayRef sizes, ScalarType dtype) const {
   Tensor tensor = empty(sizes, dtype);
-  run(kernels().values.zero, tensor.mutable_data_ptr(), static_cast<int64_t>(tensor.nbytes()));
+  fill_with_zeros(tensor);
   return tensor;
+}
+
+void Device::fill_with_zeros(const Tensor& without_gaps) const {
+  run(kernels().values.zero, without_gaps.mutable_data_ptr(),
+      static_cast<int64_t>(without_gaps.nbytes()));
 }
 
 void Device::inclusive_scan(const Tensor& counts) const {
@@ -154,7 +137,7 @@ Tensor Device::sort(Tensor& keys, int64_t bound) const {
   }
   // ATen's radix sort makes a pass for every byte of the dtype.
   auto [sorted, order] =
-      keys.to(bound <= INT32_MAX ? at::kInt : at::kLong).sort(/*stable=*/true, 0, false);
+      keys.to(fits_int32(bound, 0) ? at::kInt : at::kLong).sort(/*stable=*/true, 0, false);
   keys = sorted.to(at::kLong);
   return order;
 }

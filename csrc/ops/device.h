@@ -4,8 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "common/errors.h"
 #include "core/backend.h"
-#include "ops/errors.h"
 
 namespace sparse_ext {
 
@@ -17,11 +17,16 @@ const Backend* cuda_backend();
 
 Element element_of(ScalarType dtype);
 
+// Null where there are no streams, or no kernels.
+Stream current_stream(c10::Device device);
+
 class Device {
  public:
+  // `operator_name` is for errors in a compiled graph or a backward pass, where no caller gave one.
   Device(const char* operator_name, const Tensor& input);
 
   const Kernels& kernels() const { return *backend_.kernels; }
+  bool faults_are_fatal() const { return backend_.faults_are_fatal; }
   Stream stream() const { return stream_; }
   bool is_capturing() const {
     return backend_.is_capturing != nullptr && backend_.is_capturing(stream_);
@@ -36,11 +41,27 @@ class Device {
     }
   }
 
+  // Whether a kernel that only checks is content. It is not run, and the answer is no, on a device
+  // where its failure would be fatal.
+  template <class... Parameters, class... Arguments>
+  bool confirms(void (*check)(Stream, Parameters...), Arguments&&... arguments) const {
+    if (faults_are_fatal()) {
+      return false;
+    }
+    try {
+      check(stream_, std::forward<Arguments>(arguments)...);
+      return true;
+    } catch (const Fault&) {
+      return false;
+    }
+  }
+
   // Checks that `tensor` is a strided one on this device.
   void check(const char* argument, const Tensor& tensor) const;
 
   Tensor empty(at::IntArrayRef sizes, ScalarType dtype = at::kLong) const;
   Tensor zeros(at::IntArrayRef sizes, ScalarType dtype = at::kLong) const;
+  void fill_with_zeros(const Tensor& without_gaps) const;
 
   // In place, on int64 vectors. sort() is stable and returns each key's former place.
   void inclusive_scan(const Tensor& counts) const;

@@ -1,6 +1,8 @@
 // call::name(...) is the component operator `name`, through the dispatcher.
 #pragma once
 
+#include "common/private_api.h"
+#include "common/rearrangement.h"
 #include "ops/components.h"
 
 namespace sparse_ext::call {
@@ -11,3 +13,43 @@ SPARSE_COMPONENTS(SPARSE_DECLARE_CALL)
 #undef SPARSE_DECLARE_CALL
 
 }  // namespace sparse_ext::call
+
+namespace sparse_ext {
+
+struct RearrangeOptions {
+  SymInt unit;  // Values move in rows of this many elements, as by merge_values with the maps.
+  // Whether rows at one position add up. If not, each becomes an entry, and the host does not wait.
+  bool merge = false;
+  bool with_maps = false;
+  at::ScalarType index_dtype = at::kLong;
+};
+
+struct Rearranged {
+  at::Tensor values;
+  at::Tensor compressed;  // Empty for COO.
+  at::Tensor plain;
+  at::Tensor source;   // Empty without `with_maps`.
+  at::Tensor target;   // Empty without `with_maps` and `merge`.
+  at::Tensor largest;  // With `merge`, the largest NSE of a matrix, as one element on the CPU.
+
+  auto tuple() const { return std::tuple(values, compressed, plain, source, target, largest); }
+};
+
+// `run` is call::rearrange, or ops::rearrange within another component operator.
+template <class Int>
+Rearranged rearrange(const at::Tensor& values, at::TensorList indices,
+                     const BasicRearrangement<Int>& move, const RearrangeOptions& options,
+                     decltype(ops::rearrange)* run = call::rearrange) {
+  return std::make_from_tuple<Rearranged>(run(values, indices, move.from.encode(), move.to.encode(),
+                                              move.dims, options.unit, options.merge,
+                                              options.with_maps, options.index_dtype));
+}
+
+// An operator's two results as its `indices` argument takes them.
+inline internals::Tensors indices_for(Layout layout, const at::Tensor& compressed,
+                                      const at::Tensor& plain) {
+  return layout == Layout::Sparse ? internals::Tensors{plain}
+                                  : internals::Tensors{compressed, plain};
+}
+
+}  // namespace sparse_ext

@@ -43,6 +43,12 @@ TORCH_LIBRARY(sparse_ext, m) {
   m.impl("_" #name, c10::DispatchKey::CPU, TORCH_FN(ops::name)); \
   m.impl("_" #name, c10::DispatchKey::CUDA, TORCH_FN(ops::name));
   SPARSE_COMPONENTS(SPARSE_REGISTER)
+  // The products resolve lazy conjugation and negation themselves, for the part that they read.
+  for (const char* product : {"_multiply", "_sample"}) {
+    for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+      m.impl(product, torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+    }
+  }
   m.def("_instruction_set() -> str", [] { return std::string(cpu::instruction_set()); });
 }
 

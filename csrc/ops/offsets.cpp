@@ -1,6 +1,4 @@
 // Operators on patterns alone: checks, padding, and torch's batched offsets.
-#include <ATen/ops/stack.h>
-
 #include "ops/components.h"
 #include "ops/pattern.h"
 
@@ -15,7 +13,7 @@ DimVector batched_shape(const Format& format) {
 Compressed equal_shares(const Tensor& stacked, const Format& format, int64_t nse) {
   check_padded_nse(format, nse);
   const int64_t total = format.matrices() * nse;
-  SPARSE_CHECK(stacked.scalar_type() == at::kLong || total <= INT32_MAX,
+  SPARSE_CHECK(stacked.scalar_type() == at::kLong || fits_int32(0, total),
                "int32 indices cannot count ", total, " entries; use int64");
   return {index_array(stacked), {}, format.matrices(), format.lines(), format.width(), total};
 }
@@ -28,21 +26,30 @@ void check_offsets(const Tensor& offsets, IntArrayRef expected) {
 
 }  // namespace
 
-void check_pattern(TensorList indices, IntArrayRef code) {
-  const Device device("_check_pattern", first_index(indices));
+void check_pattern(TensorList indices, SymIntArrayRef code) {
+  const Device device("RaggedSparse", first_index(indices));
   const Format format = Format::decode(code);
-  const Pattern pattern(device, indices, format);
+  Pattern pattern(device, indices, format);
+  pattern.validate();
   if (format.is_coo()) {
     device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(),
                format.coalesced);
   }
 }
 
-std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef code,
+bool is_confirmed_sorted(TensorList indices, SymIntArrayRef code) {
+  const Device device("conversion", first_index(indices));
+  const Pattern pattern(device, indices, Format::decode(code));
+  return device.confirms(device.kernels().patterns.check_compressed, pattern.compressed(),
+                         /*sorted=*/true);
+}
+
+std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, SymIntArrayRef code,
                                        std::optional<int64_t> nse, ScalarType index_dtype) {
-  const Device device("_pad", first_index(indices));
-  const Format format = Format::decode(code);
-  const Pattern pattern(device, indices, format);
+  const Device device("conversion", first_index(indices));
+  const Format format = Format::decode(code).with_coalesced(true);
+  Pattern pattern(device, indices, format);
+  pattern.validate_now();
   const Compressed& in = pattern.compressed();
   const int64_t share =
       nse ? *nse : measure(device, contiguous(indices[0]), in.matrices, in.lines).largest;
@@ -56,8 +63,8 @@ std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, IntArrayRef code,
   return {out.compressed, out.plain, target};
 }
 
-Tensor stack_offsets(const Tensor& batched, IntArrayRef code, int64_t nse) {
-  const Device device("_stack_offsets", batched);
+Tensor stack_offsets(const Tensor& batched, SymIntArrayRef code, int64_t nse) {
+  const Device device("conversion", batched);
   const Format format = Format::decode(code);
   check_offsets(batched, batched_shape(format));
   const Tensor input = contiguous(batched);
@@ -67,8 +74,8 @@ Tensor stack_offsets(const Tensor& batched, IntArrayRef code, int64_t nse) {
   return stacked;
 }
 
-Tensor split_offsets(const Tensor& stacked, IntArrayRef code, int64_t nse) {
-  const Device device("_split_offsets", stacked);
+Tensor split_offsets(const Tensor& stacked, SymIntArrayRef code, int64_t nse) {
+  const Device device("conversion", stacked);
   const Format format = Format::decode(code);
   const DimVector shape = batched_shape(format);
   check_offsets(stacked, {format.offset_count()});
@@ -79,13 +86,19 @@ Tensor split_offsets(const Tensor& stacked, IntArrayRef code, int64_t nse) {
   return batched;
 }
 
-Tensor read_offsets(const Tensor& compressed, int64_t first, int64_t last) {
-  const Device device("_read_offsets", compressed);
+Tensor read_offsets(const Tensor& compressed, SymInt first, SymInt last,
+                    std::optional<SymInt> step) {
+  const Device device("RaggedSparse[]", compressed);
   check_index_dtype("compressed_indices", compressed.scalar_type());
-  SPARSE_CHECK(compressed.dim() == 1 && 0 <= first && first <= last && last < compressed.size(0),
-               "expected two rising positions in compressed_indices of shape ", compressed.sizes(),
+  SPARSE_CHECK(compressed.dim() == 1 && 0 <= first && first <= last && last < compressed.size(0) &&
+                   step.value_or(1) > 0,
+               "expected rising positions in compressed_indices of shape ", compressed.sizes(),
                ", got ", first, " and ", last);
-  return device.read_on_host(at::stack({compressed[first], compressed[last]}));
+  const int64_t stride = concrete(step ? step->min(last - first + 1) : last - first);
+  const int64_t count = step ? concrete(last - first) / stride + 1 : 2;
+  return device.read_on_host(compressed.narrow(0, concrete(first), 1)
+                                 .as_strided({count}, {stride * compressed.stride(0)})
+                                 .clone(at::MemoryFormat::Contiguous));
 }
 
 }  // namespace sparse_ext::ops

@@ -1,5 +1,8 @@
 #include "ops/pattern.h"
 
+#include <ATen/record_function.h>
+#include <c10/core/InferenceMode.h>
+
 namespace sparse_ext {
 
 const Tensor& first_index(at::TensorList indices) {
@@ -12,8 +15,7 @@ void check_index_dtype(const char* argument, ScalarType dtype) {
                " to be int32 or int64, got ", dtype);
 }
 
-Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format,
-                 bool checks_plain)
+Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format)
     : device_(device), format_(format) {
   for (const Tensor& index : indices) {
     device.check("indices", index);
@@ -24,9 +26,29 @@ Pattern::Pattern(const Device& device, at::TensorList indices, const Format& for
     return;
   }
   adopt_compressed(indices);
-  Compressed checked = compressed_;
-  checked.plain = checks_plain ? checked.plain : IndexArray{};
-  device.run(device.kernels().patterns.check_compressed, checked);
+  owner_ = PatternOwner::Visit(device, indices);
+  pending_ = owner_.is_valid(compressed_.width) ? Check::Bounds : Check::All;
+}
+
+void Pattern::validate() {
+  if (pending_ == Check::All) {
+    validate_now();
+  }
+}
+
+void Pattern::validate_now() {
+  if (!format_.is_coo() && pending_ != Check::None) {
+    RECORD_FUNCTION("sparse_ext::validate", c10::ArrayRef<const c10::IValue>{});
+    device_.run(device_.kernels().patterns.check_compressed, compressed_, format_.coalesced);
+    note_valid();
+  }
+}
+
+void Pattern::note_valid() {
+  pending_ = Check::None;
+  if (format_.coalesced) {
+    owner_.note_valid(compressed_.width);
+  }
 }
 
 void Pattern::adopt_compressed(at::TensorList indices) {
@@ -113,17 +135,25 @@ void Pattern::check_values(const Tensor& values) const {
 NewPattern::NewPattern(const Device& device, const Format& format, ScalarType index_dtype)
     : device_(device), format_(format) {
   check_index_dtype("index_dtype", index_dtype);
-  SPARSE_CHECK(index_dtype == at::kLong || (!format.is_coo() && format.width() <= INT32_MAX),
+  SPARSE_CHECK(index_dtype == at::kLong || (!format.is_coo() && fits_int32(format.width(), 0)),
                "index_dtype int32 cannot index layout ", format.layout, " with shape ",
                IntArrayRef(format.shape), "; use int64");
-  compressed = device.empty({format.is_coo() ? 0 : format.offset_count()}, index_dtype);
+  compressed = empty({format.is_coo() ? 0 : format.offset_count()}, index_dtype);
+}
+
+Tensor NewPattern::empty(IntArrayRef sizes, ScalarType dtype) const {
+  std::optional<c10::InferenceMode> with_version_counter;
+  if (c10::InferenceMode::is_enabled()) {
+    with_version_counter.emplace(false);
+  }
+  return device_.empty(sizes, dtype);
 }
 
 void NewPattern::allocate(int64_t nse) {
-  SPARSE_CHECK(compressed.scalar_type() == at::kLong || nse <= INT32_MAX,
+  SPARSE_CHECK(compressed.scalar_type() == at::kLong || fits_int32(0, nse),
                "index_dtype int32 cannot count ", nse, " entries; use int64");
-  plain = format_.is_coo() ? device_.empty({format_.sparse_dim(), nse})
-                           : device_.empty({nse}, compressed.scalar_type());
+  plain = format_.is_coo() ? empty({format_.sparse_dim(), nse}, at::kLong)
+                           : empty({nse}, compressed.scalar_type());
 }
 
 Compressed NewPattern::view() const {

@@ -3,6 +3,7 @@
 
 #include "ops/addressing.h"
 #include "ops/device.h"
+#include "ops/owner.h"
 
 namespace sparse_ext {
 
@@ -30,14 +31,24 @@ inline char* mutable_bytes_of(const Tensor& tensor) {
   return static_cast<char*>(tensor.mutable_data_ptr());
 }
 
-// An input pattern. Compressed `indices` are (compressed_indices, plain_indices), and their
-// contents are checked here. COO `indices` are vectors and matrices whose rows are the dimensions;
-// the kernels that read them check them.
+// An input pattern. Compressed `indices` are (compressed_indices, plain_indices). COO `indices` are
+// vectors and matrices whose rows are the dimensions; the kernels that read them check them.
 class Pattern {
  public:
-  Pattern(const Device& device, at::TensorList indices, const Format& format,
-          bool checks_plain = true);
+  // Checks shapes and dtypes only.
+  Pattern(const Device& device, at::TensorList indices, const Format& format);
 
+  // These two are for the contents of compressed indices. The first is enough for a kernel that
+  // checks bounds, and does nothing if the pattern's owner knows it to be valid.
+  void validate();
+  void validate_now();
+  // Tells the owner that a kernel has checked everything.
+  void note_valid();
+  // What a product still has to check.
+  Check pending_check() const { return pending_; }
+
+  const PatternOwner::Visit& owner() const { return owner_; }
+  at::TensorList tensors() const { return tensors_; }
   int64_t nse() const { return nse_; }
   const Compressed& compressed() const;
   Coordinates coordinates() const;
@@ -49,10 +60,12 @@ class Pattern {
   void adopt_coo(at::TensorList indices);
 
   const Device& device_;
-  const Format& format_;
+  const Format format_;
   c10::SmallVector<Tensor, 4> tensors_;
   Compressed compressed_;
   int64_t nse_ = 0;
+  PatternOwner::Visit owner_;
+  Check pending_ = Check::All;
 };
 
 // A result's pattern. For COO, `compressed` is empty and `plain` is the (sparse_dim, nse) indices.
@@ -69,6 +82,8 @@ class NewPattern {
   Tensor plain;
 
  private:
+  Tensor empty(IntArrayRef sizes, ScalarType dtype) const;
+
   const Device& device_;
   const Format& format_;
 };

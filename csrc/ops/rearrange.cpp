@@ -1,6 +1,7 @@
 // Reshape, permutation and conversion between sparse formats: every unit of values gets a key, its
 // place in a full result, and the sorted keys give the new pattern.
 #include <ATen/ops/full.h>
+#include <ATen/record_function.h>
 
 #include "ops/components.h"
 #include "ops/pattern.h"
@@ -9,11 +10,26 @@
 namespace sparse_ext::ops {
 namespace {
 
+Rearrangement decoded(SymIntArrayRef from, SymIntArrayRef to, IntArrayRef dims, int64_t unit) {
+  Rearrangement move{Format::decode(from), Format::decode(to), DimVector(dims)};
+  move.to.coalesced = move.to.coalesced || !move.to.is_coo();
+  const DimVector in_order = identity_order(move.from.dim());
+  SPARSE_CHECK(dims.empty() ||
+                   std::is_permutation(dims.begin(), dims.end(), in_order.begin(), in_order.end()),
+               "expected dims to be a permutation of ", move.from.dim(), " dimensions, got ", dims);
+  SPARSE_CHECK(move.from.numel() == move.to.numel() && move.to.numel() > 0,
+               "expected two formats with the same, positive number of elements, got shapes ",
+               move.from.sizes(), " and ", move.to.sizes());
+  SPARSE_CHECK(unit > 0 && move.unit() % unit == 0, "expected unit to divide ", move.unit(),
+               ", got ", unit);
+  return move;
+}
+
 Tensor keys_of(const Device& device, const Pattern& pattern, const Rearrangement& move,
                int64_t unit) {
-  const Placement at = pattern.placement(move.source(), unit);
+  const Placement at = pattern.placement({move.from, move.strides()}, unit);
   Tensor keys = device.empty({at.items()});
-  device.run(device.kernels().keys.write_keys, at, move.key_map(unit),
+  device.run(device.kernels().keys.write_keys, at, key_map(move.to, unit),
              keys.mutable_data_ptr<int64_t>());
   return keys;
 }
@@ -37,7 +53,7 @@ int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format
     device.inclusive_scan(entries_before);
   }
   if (!format.is_coo()) {
-    SPARSE_CHECK(out.compressed.scalar_type() == at::kLong || sorted.count <= INT32_MAX,
+    SPARSE_CHECK(out.compressed.scalar_type() == at::kLong || fits_int32(0, sorted.count),
                  "index_dtype int32 cannot count ", sorted.count, " entries; use int64");
     device.run(kernels.offsets_from_keys, sorted, out.view());
   }
@@ -53,7 +69,7 @@ int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format
 
 class Rearranger {
  public:
-  Rearranger(const Device& device, const Pattern& pattern, const Rearrangement& move,
+  Rearranger(const Device& device, Pattern& pattern, const Rearrangement& move,
              const Tensor& values, ScalarType index_dtype)
       : out(device, move.to, index_dtype),
         device_(device),
@@ -62,21 +78,25 @@ class Rearranger {
         in_(contiguous(values)) {}
 
   void run(int64_t unit, bool merge, bool with_maps) {
+    RECORD_FUNCTION("sparse_ext::sort", c10::ArrayRef<const c10::IValue>{});
     const Format& from = move_.from;
     const Format& to = move_.to;
     const bool has_shortcuts = device_.kernels().shortcuts != nullptr && !from.is_coo() &&
-                               !to.is_coo() && !from.is_blocked() && move_.dims.empty() &&
-                               from.shape == to.shape && from.dense_dim == to.dense_dim &&
-                               unit == from.entry_size();
+                               !to.is_coo() && from.coalesced && !from.is_blocked() &&
+                               move_.dims.empty() && from.shape == to.shape &&
+                               from.dense_dim == to.dense_dim && unit == from.entry_size();
     const bool flips = from.is_column_major() != to.is_column_major();
     const int64_t bytes = unit * in_.element_size();
     if (has_shortcuts && flips && !merge) {
+      pattern_.validate_now();
       transpose(with_maps);
     } else if (has_shortcuts && !flips && merge && !with_maps && is_one_word(bytes) &&
-               to.width() <= pattern_.nse() && pattern_.nse() <= INT32_MAX &&
+               to.width() <= pattern_.nse() && fits_int32(0, pattern_.nse()) &&
                (!to.is_column_major() || to.block_rows == 1 || to.block_columns == 1)) {
+      pattern_.validate_now();
       gather_blocks();
     } else {
+      pattern_.validate();
       sort(unit, merge, with_maps);
     }
   }
@@ -172,25 +192,27 @@ class Rearranger {
   }
 
   const Device& device_;
-  const Pattern& pattern_;
+  Pattern& pattern_;
   const Rearrangement& move_;
   Tensor in_;
 };
 
 }  // namespace
 
-std::tuple<Tensor, Tensor> reindex(TensorList indices, IntArrayRef format, IntArrayRef new_format,
-                                   IntArrayRef dims, ScalarType index_dtype) {
-  const Device device("_reindex", first_index(indices));
-  const auto move = Rearrangement::decode(format, new_format, dims, 1);
+std::tuple<Tensor, Tensor> reindex(TensorList indices, SymIntArrayRef format,
+                                   SymIntArrayRef new_format, IntArrayRef dims,
+                                   ScalarType index_dtype) {
+  const Device device("conversion", first_index(indices));
+  const auto move = decoded(format, new_format, dims, 1);
   SPARSE_CHECK(move.keeps_order(), "expected formats that keep the values in order, got ", format,
                " and ", new_format);
-  const Pattern pattern(device, indices, move.from);
+  Pattern pattern(device, indices, move.from);
+  pattern.validate();
   const KeyKernels& kernels = device.kernels().keys;
   const int64_t unit = move.unit();
   NewPattern out(device, move.to, index_dtype);
   if (move.to.is_coo()) {
-    const Placement at = pattern.placement(move.source(), unit);
+    const Placement at = pattern.placement({move.from, move.strides()}, unit);
     out.allocate(at.items());
     device.run(kernels.reshape_to_coo, at, Divisor(unit), out.output());
   } else if (!move.from.is_coo() && unit == move.from.entry_size()) {
@@ -204,13 +226,14 @@ std::tuple<Tensor, Tensor> reindex(TensorList indices, IntArrayRef format, IntAr
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rearrange(
-    const Tensor& values, TensorList indices, IntArrayRef format, IntArrayRef new_format,
-    IntArrayRef dims, int64_t unit, bool merge, bool with_maps, ScalarType index_dtype) {
-  const Device device("_rearrange", values);
-  const auto move = Rearrangement::decode(format, new_format, dims, unit);
+    const Tensor& values, TensorList indices, SymIntArrayRef format, SymIntArrayRef new_format,
+    IntArrayRef dims, SymInt given_unit, bool merge, bool with_maps, ScalarType index_dtype) {
+  const int64_t unit = concrete(given_unit);
+  const Device device("conversion", values);
+  const auto move = decoded(format, new_format, dims, unit);
   SPARSE_CHECK(merge || unit == move.to.entry_size(), "expected merge for entries of ",
                move.to.entry_size(), " elements and a unit of ", unit);
-  const Pattern pattern(device, indices, move.from);
+  Pattern pattern(device, indices, move.from);
   pattern.check_values(values);
   Rearranger result(device, pattern, move, values, index_dtype);
   result.run(unit, merge, with_maps);

@@ -65,8 +65,8 @@ MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, co
 
 Tensor ops::merge_values(const Tensor& values, const OptionalTensor& source,
                          const OptionalTensor& target, c10::SymInt size) {
-  const Device device("_merge_values", values);
-  const Move move(device, values, source, target, size.expect_int());
+  const Device device("conversion", values);
+  const Move move(device, values, source, target, concrete(size));
   if (move.row_size() > 0) {
     device.run(device.kernels().values.merge,
                move_task(move.in, move.out, move.source, move.target, move.row_size()));
@@ -76,8 +76,8 @@ Tensor ops::merge_values(const Tensor& values, const OptionalTensor& source,
 
 Tensor ops::spread_values(const Tensor& values, const OptionalTensor& source,
                           const OptionalTensor& target, c10::SymInt size) {
-  const Device device("_spread_values", values);
-  const Move move(device, values, source, target, size.expect_int());
+  const Device device("conversion", values);
+  const Move move(device, values, source, target, concrete(size));
   if (move.row_size() > 0) {
     MoveTask task = move_task(move.in, move.out, move.source, move.target, move.row_size());
     std::swap(task.sources, task.targets);

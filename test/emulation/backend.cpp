@@ -17,6 +17,7 @@ extern "C" {
 SPARSE_API const sparse_ext::Backend* emulation_backend() {
   static const sparse_ext::Backend backend{
       .kernels = &sparse_ext::cuda::kernels(),
+      .faults_are_fatal = true,
       .current_stream = [](int) -> sparse_ext::Stream { return emulation::current_stream(); },
       .is_capturing = nullptr,
       .on_host_wait = [] { ++host_waits; },

@@ -26,6 +26,11 @@ def strided_parts(arguments):
         ]
 
 
+def bits_of(tensor):
+    """So that a NaN equals itself."""
+    return tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten()).view(torch.uint8)
+
+
 def attempt(device, function, *arguments):
     """(True, the result), or (False, None) after a clear error. The arguments must not change."""
     parts = strided_parts(arguments)
@@ -38,5 +43,5 @@ def attempt(device, function, *arguments):
             raise
         outcome = False, None
     for part, copy in zip(parts, before, strict=True):
-        assert torch.equal(part, copy) or part.isnan().any(), "an input changed"
+        assert torch.equal(bits_of(part), bits_of(copy)), "an input changed"
     return outcome

@@ -76,14 +76,14 @@ void reshape_lines(Stream stream, const Compressed& in, const Compressed& out) {
           return;
         }
         const Division cell = old_width.split(line * out.width);
-        out.offsets.set(line, first_at_least(in.plain, in.offsets[cell.quotient],
-                                             in.offsets[cell.quotient + 1], cell.remainder));
+        const Range entries = in.checked_entries(cell.quotient, cell.quotient + 1);
+        out.offsets.set(line, first_at_least(in.plain, entries.begin, entries.end, cell.remainder));
       },
       /*weight=*/16);
   Exec::for_each_item(
       stream, in, Divisor(1), SPARSE_LAMBDA(int64_t line) { return line * in.width; },
       SPARSE_LAMBDA(int64_t start, int64_t entry, int64_t) {
-        out.plain.set(entry, new_width.split(start + in.plain[entry]).remainder);
+        out.plain.set(entry, new_width.split(start + in.checked_plain(entry)).remainder);
       });
 }
 

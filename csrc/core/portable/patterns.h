@@ -6,7 +6,7 @@
 namespace sparse_ext::portable {
 
 template <class Exec>
-void check_compressed(Stream stream, const Compressed& pattern) {
+void check_compressed(Stream stream, const Compressed& pattern, bool sorted) {
   const int64_t last = pattern.all_lines();
   Exec::for_each(
       stream, last + 1, SPARSE_LAMBDA(int64_t line) {
@@ -26,13 +26,12 @@ void check_compressed(Stream stream, const Compressed& pattern) {
   Exec::for_each_item(
       stream, pattern, Divisor(1), SPARSE_LAMBDA(int64_t line) { return pattern.offsets[line]; },
       SPARSE_LAMBDA(int64_t first, int64_t entry, int64_t) {
-        const int64_t index = pattern.plain[entry];
-        SPARSE_REQUIRE(index >= 0 && index < pattern.width, "plain_indices must be within the size",
-                       ", but index ", index, " is out of bounds for size ", pattern.width);
-        SPARSE_REQUIRE(entry == first || pattern.plain[entry - 1] < index,
+        const int64_t index = pattern.checked_plain(entry);
+        SPARSE_REQUIRE(!sorted || entry == first || pattern.plain[entry - 1] < index,
                        "plain_indices must be sorted and unique within each row or column",
                        ", got ", pattern.plain[entry - 1], " then ", index, " at position ", entry,
-                       " (from_triplets accepts any order, and adds up repeats)");
+                       " (to_sparse_csr, to_ragged and the other conversions take a torch tensor "
+                       "in any order, and add up repeats)");
       });
 }
 
@@ -65,7 +64,7 @@ void check_transpose(Stream stream, const TransposeTask& task) {
         const int64_t line = place.quotient * task.in.lines + task.out.plain[entry];
         SPARSE_REQUIRE(task.in.plain[source] == place.remainder &&
                            task.in.offsets[line] <= source && source < task.in.offsets[line + 1],
-                       "indices changed without their version counter", "");
+                       "the indices have changed", "");
       });
 }
 

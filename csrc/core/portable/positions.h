@@ -1,6 +1,7 @@
 // Kernels in this folder are written once, over an executor with these static members:
 //
 //   kChunk                               keys that one call handles in sequence
+//   kPieceBytes                          of a long row, what one call moves; 0 for a word
 //   for_each(stream, n, f, weight)       f(i) for i in [0, n); weight is a call's relative cost
 //   for_each_range(stream, n, f, weight) f(begin, end) over a partition of [0, n)
 //   for_each_item(stream, pattern, items_per_entry, of_line, f)
@@ -35,7 +36,7 @@ void for_each_coo_entry(Stream stream, const Placement& at, F f) {
       });
 }
 
-// Calls f(item, position) for every item. COO coordinates are checked on the way.
+// Calls f(item, position) for every item. Indices are checked against their bounds on the way.
 template <class Exec, class F>
 void for_each_position(Stream stream, const Placement& at, F f) {
   const Divisor per_entry(at.inner.count);
@@ -45,12 +46,13 @@ void for_each_position(Stream stream, const Placement& at, F f) {
   if (!at.is_coo) {
     const IndexMap line_map = at.line;
     const IndexMap inner = at.inner;
-    const IndexArray plain = at.compressed.plain;
+    const Compressed pattern = at.compressed;
     const int64_t plain_stride = at.plain_stride;
     Exec::for_each_item(
         stream, at.compressed, per_entry, SPARSE_LAMBDA(int64_t line) { return line_map(line); },
         SPARSE_LAMBDA(int64_t start, int64_t entry, int64_t item) {
-          f(entry * inner.count + item, start + plain[entry] * plain_stride + inner(item));
+          f(entry * inner.count + item,
+            start + pattern.checked_plain(entry) * plain_stride + inner(item));
         });
   } else if (at.inner.count == 1 && at.coo.dims == 2) {
     for_each_coo_entry<Exec, 2>(stream, at, f);

@@ -8,7 +8,7 @@ namespace {
 
 // Indices rise within every line if they fail to rise only where a line starts. Counting both
 // kinds of place needs no branch per line.
-template <class Index>
+template <class Index, bool kSorted>
 bool piece_is_valid(const Compressed& pattern, int64_t begin, int64_t end) {
   using Unsigned = std::make_unsigned_t<Index>;
   const auto* offsets = static_cast<const Index*>(pattern.offsets.data);
@@ -31,10 +31,10 @@ bool piece_is_valid(const Compressed& pattern, int64_t begin, int64_t end) {
     }
     for (int64_t entry = stretch; entry < stop; ++entry) {
       largest = larger(largest, static_cast<Unsigned>(plain[entry]));
-      falls += plain[entry] <= plain[entry - 1] ? 1 : 0;
+      falls += kSorted && plain[entry] <= plain[entry - 1] ? 1 : 0;
     }
   }
-  for (int64_t line = begin; line < end; ++line) {
+  for (int64_t line = begin; kSorted && line < end; ++line) {
     const int64_t start = offsets[line];
     if (start > first && start < offsets[line + 1]) {
       falls -= plain[start] <= plain[start - 1] ? 1 : 0;
@@ -44,12 +44,14 @@ bool piece_is_valid(const Compressed& pattern, int64_t begin, int64_t end) {
          static_cast<Index>(largest) < pattern.width;
 }
 
-inline bool lines_are_valid(const Compressed& pattern, int64_t begin, int64_t end) {
+inline bool lines_are_valid(const Compressed& pattern, int64_t begin, int64_t end, bool sorted) {
   constexpr int64_t kPiece = 128;  // Lines whose indices are likely still cached on a second look.
+  const auto is_valid =
+      pattern.offsets.wide
+          ? (sorted ? piece_is_valid<int64_t, true> : piece_is_valid<int64_t, false>)
+          : (sorted ? piece_is_valid<int32_t, true> : piece_is_valid<int32_t, false>);
   for (; begin < end; begin += kPiece) {
-    const int64_t stop = smaller(begin + kPiece, end);
-    if (!(pattern.offsets.wide ? piece_is_valid<int64_t>(pattern, begin, stop)
-                               : piece_is_valid<int32_t>(pattern, begin, stop))) {
+    if (!is_valid(pattern, begin, smaller(begin + kPiece, end))) {
       return false;
     }
   }

@@ -87,7 +87,7 @@ struct Arithmetic {
 struct Routines {
   const char* name;
   // The checks of check_compressed on lines [begin, end), but for the first and last offset.
-  bool (*lines_are_valid)(const Compressed&, int64_t begin, int64_t end);
+  bool (*lines_are_valid)(const Compressed&, int64_t begin, int64_t end, bool sorted);
   // Sets bit i of `bits` where element i, of 1, 2, 4 or 8 bytes, has any bit of `mask`.
   void (*mark_nonzero)(const char* data, int64_t count, int64_t bytes, uint64_t mask,
                        uint64_t* bits);

@@ -1,8 +1,8 @@
 // Between strided tensors and patterns.
 #include "ops/components.h"
-#include "ops/pattern.h"
+#include "ops/values.h"
 
-namespace sparse_ext::ops {
+namespace sparse_ext {
 namespace {
 
 // The bits that make an element nonzero: all but the sign, where the dtype has a negative zero.
@@ -59,9 +59,9 @@ BlockGrid block_grid(const Tensor& dense, const Format& format) {
 // Calls kernel(placement, word bytes) for the words that `values` shares with `dense`.
 template <class Kernel>
 void with_words(const Pattern& pattern, const Format& format, const Tensor& values,
-                const Tensor& dense, const Kernel& kernel) {
+                const Tensor& dense, IntArrayRef strides, const Kernel& kernel) {
   if (values.numel() > 0) {
-    const Addressing bytes(format, dense.strides(), dense.element_size());
+    const Addressing bytes(format, strides, dense.element_size());
     const int word =
         widest_word(address_of(bytes_of(dense)) | address_of(bytes_of(values)) | bytes.unit());
     kernel(pattern.placement(bytes, word), word);
@@ -70,10 +70,19 @@ void with_words(const Pattern& pattern, const Format& format, const Tensor& valu
 
 }  // namespace
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArrayRef code,
-                                                    bool padded, std::optional<int64_t> nse,
-                                                    ScalarType index_dtype) {
-  const Device device("_compress", dense);
+Tensor gathered(const Device& device, const Pattern& pattern, const Format& format,
+                const Tensor& dense, IntArrayRef strides) {
+  Tensor values = device.empty(format.values_shape(pattern.nse()), dense.scalar_type());
+  with_words(pattern, format, values, dense, strides, [&](const Placement& at, int word) {
+    device.run(device.kernels().values.gather, at, word, bytes_of(dense), mutable_bytes_of(values));
+  });
+  return values;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> ops::compress(const Tensor& dense, SymIntArrayRef code,
+                                                         bool padded, std::optional<int64_t> nse,
+                                                         ScalarType index_dtype) {
+  const Device device("conversion", dense);
   const Format format = Format::decode(code);
   check_dense(device, dense, format);
   SPARSE_CHECK(!format.is_coo(), "expected a compressed layout, got ", format.layout);
@@ -113,32 +122,30 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, IntArra
   return {values, out.compressed, out.plain, is_stored};
 }
 
-Tensor scatter_dense(const Tensor& values, TensorList indices, IntArrayRef code) {
-  const Device device("_scatter_dense", values);
-  const Format format = Format::decode(code);
-  const Pattern pattern(device, indices, format);
+Tensor ops::scatter_dense(const Tensor& values, at::TensorList indices, SymIntArrayRef code) {
+  const Device device("to_dense", values);
+  const Format format = Format::decode(code).with_coalesced(true);
+  Pattern pattern(device, indices, format);
+  pattern.validate();
   pattern.check_values(values);
   if (format.is_coo()) {
     device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(), /*sorted=*/true);
   }
   const Tensor input = contiguous(values);
   Tensor dense = device.zeros(format.shape, values.scalar_type());
-  with_words(pattern, format, input, dense, [&](const Placement& at, int word) {
+  with_words(pattern, format, input, dense, dense.strides(), [&](const Placement& at, int word) {
     device.run(device.kernels().values.scatter, at, word, bytes_of(input), mutable_bytes_of(dense));
   });
   return dense;
 }
 
-Tensor gather_dense(const Tensor& dense, TensorList indices, IntArrayRef code) {
-  const Device device("_gather_dense", dense);
+Tensor ops::gather_dense(const Tensor& dense, at::TensorList indices, SymIntArrayRef code) {
+  const Device device("conversion", dense);
   const Format format = Format::decode(code);
   check_dense(device, dense, format);
-  const Pattern pattern(device, indices, format);
-  Tensor values = device.empty(format.values_shape(pattern.nse()), dense.scalar_type());
-  with_words(pattern, format, values, dense, [&](const Placement& at, int word) {
-    device.run(device.kernels().values.gather, at, word, bytes_of(dense), mutable_bytes_of(values));
-  });
-  return values;
+  Pattern pattern(device, indices, format);
+  pattern.validate();
+  return gathered(device, pattern, format, dense, dense.strides());
 }
 
-}  // namespace sparse_ext::ops
+}  // namespace sparse_ext

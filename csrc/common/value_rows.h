@@ -1,15 +1,22 @@
-// Views of values whose first size, the NSE, may be symbolic.
+// Small compositions over entries, whose number may be symbolic.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/searchsorted.h>
+
+#include "common/sizes.h"
 
 namespace sparse_ext {
 
-inline at::Tensor as_rows(const at::Tensor& values, const c10::SymInt& rows,
-                          at::IntArrayRef row_shape) {
-  c10::SymDimVector shape{rows};
-  shape.append(row_shape.begin(), row_shape.end());
-  return values.reshape_symint(shape);
+inline at::Tensor as_rows(const at::Tensor& values, const SymInt& rows, SymIntArrayRef row_shape) {
+  return values.reshape_symint(joined(SymIntArrayRef(rows), row_shape));
+}
+
+// Offsets with one line for each of the sorted `keys`, so that the host need not learn how many
+// differ. The last line of each run of equal keys spans that run, and the others are empty.
+inline at::Tensor offsets_of_runs(const at::Tensor& keys) {
+  return at::cat({at::searchsorted(keys, keys), keys.new_full({1}, at::Scalar(keys.sym_size(0)))});
 }
 
 // Zeroes the values where `keep`, whose shape is the start of theirs, is false.

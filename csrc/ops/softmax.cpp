@@ -5,9 +5,9 @@
 namespace sparse_ext::ops {
 namespace {
 
-Tensor reduce_rows(const char* name, RowOperation operation, const Tensor& a, const Tensor& b,
+Tensor reduce_rows(RowOperation operation, const Tensor& a, const Tensor& b,
                    const Tensor& compressed) {
-  const Device device(name, a);
+  const Device device("softmax", a);
   device.check("compressed_indices", compressed);
   device.check("output", b);
   check_index_dtype("compressed_indices", compressed.scalar_type());
@@ -24,7 +24,7 @@ Tensor reduce_rows(const char* name, RowOperation operation, const Tensor& a, co
                compressed.sizes());
   const Tensor offsets = contiguous(compressed);
   const Compressed pattern{index_array(offsets), {}, 1, offsets.size(0) - 1, 0, a.size(0)};
-  device.run(device.kernels().patterns.check_compressed, pattern);
+  device.run(device.kernels().patterns.check_compressed, pattern, /*sorted=*/false);
 
   const Tensor first = contiguous(a);
   const Tensor second = operation == RowOperation::SoftmaxBackward ? contiguous(b) : Tensor();
@@ -41,16 +41,15 @@ Tensor reduce_rows(const char* name, RowOperation operation, const Tensor& a, co
 }  // namespace
 
 Tensor row_softmax(const Tensor& values, const Tensor& compressed) {
-  return reduce_rows("_row_softmax", RowOperation::Softmax, values, values, compressed);
+  return reduce_rows(RowOperation::Softmax, values, values, compressed);
 }
 
 Tensor row_softmax_backward(const Tensor& grad, const Tensor& output, const Tensor& compressed) {
-  return reduce_rows("_row_softmax_backward", RowOperation::SoftmaxBackward, grad, output,
-                     compressed);
+  return reduce_rows(RowOperation::SoftmaxBackward, grad, output, compressed);
 }
 
 Tensor row_sum(const Tensor& values, const Tensor& compressed) {
-  return reduce_rows("_row_sum", RowOperation::Sum, values, values, compressed);
+  return reduce_rows(RowOperation::Sum, values, values, compressed);
 }
 
 }  // namespace sparse_ext::ops

@@ -1,0 +1,202 @@
+// The two products, which are each other's gradients. Under autocast they run in the lower
+// precision.
+#include <ATen/autocast_mode.h>
+
+#include "autograd/rules.h"
+
+namespace sparse_ext {
+namespace {
+
+using at::Scalar;
+
+SymIntArrayRef batch_of(const Tensor& matrices) {
+  return matrices.sym_sizes().slice(0, matrices.dim() - 2);
+}
+
+// Gradients take the memory order of their operand, so that a view's backward copies nothing.
+bool is_column_major(const Tensor& matrices) {
+  return TORCH_GUARD_OR_FALSE(matrices.sym_stride(-2).sym_eq(1)) &&
+         TORCH_GUARD_OR_FALSE(matrices.sym_stride(-1).sym_gt(1));
+}
+
+// The batch in which to compute the gradient of an operand with the batch `own`. The operator sums
+// over the pattern's matrices, and autograd over whatever else of `full` the operand lacks.
+SymDimVector gradient_batch(const SymFormat& format, SymIntArrayRef own, SymIntArrayRef full) {
+  SymDimVector batch(full);
+  const SymDimVector matrices = with_rank(format.batch_shape(), full.size());
+  for (size_t dim = 0; dim < full.size(); ++dim) {
+    if (matrices[dim] != 1) {
+      batch[dim] = own[dim];
+    }
+  }
+  return batch;
+}
+
+// scale * (conj(A)^T @ dense)
+Tensor adjoint_product(const Tensor& values, const Saved& saved, const Tensor& dense,
+                       SymIntArrayRef batch, const Scalar& scale, bool column_major_out) {
+  const SymFormat format = format_of(saved);
+  return call::multiply(format.is_blocked() ? values.mH() : values.conj(), saved.indices,
+                        format.transposed().encode(), dense, batch, scale, column_major_out);
+}
+
+Gradients multiply_vjp(const Tensor& grad, const Saved& saved) {
+  enum { kFormat, kScale, kCopies, kDenseBatch, kDenseIsColumnMajor };
+  const auto& [tensors, indices, constants, needs] = saved;
+  const Scalar scale = constants[kScale].toScalar().conj();
+  Gradients out(2);
+  if (needs[0]) {
+    out[0] = call::sample(grad, tensors[1].mH(), indices, constants[kFormat].toSymIntVector(),
+                          constants[kCopies].toSymIntVector(), std::nullopt, scale, 0);
+  }
+  if (needs[1]) {
+    out[1] = adjoint_product(tensors[0], saved, grad, constants[kDenseBatch].toSymIntVector(),
+                             scale, constants[kDenseIsColumnMajor].toBool());
+  }
+  return out;
+}
+
+Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code, const Tensor& dense,
+                SymIntArrayRef batch, const Scalar& scale, bool column_major_out) {
+  const auto product = [&](const Tensor& a, const Tensor& b) {
+    return call::multiply(a, indices, code, b, batch, scale, column_major_out);
+  };
+  const Tensor out = below_autograd(product, values, dense);
+  const auto backward = [&] {
+    const SymFormat format = SymFormat::decode(code);
+    const SymIntArrayRef copies = values.sym_sizes().slice(0, batch.size() - format.batch_dim());
+    const SymDimVector dense_batch = gradient_batch(format, batch_of(dense), batch);
+    return Backward{"SparseMatmulBackward",
+                    multiply_vjp,
+                    {values, values.requires_grad() ? dense : Tensor()},
+                    Tensors(indices),
+                    {code, scale, copies, SymIntArrayRef(dense_batch), is_column_major(dense)}};
+  };
+  differentiate(out, {values, dense}, backward, [&](TensorList primals, TensorList tangents) {
+    return bilinear_jvp(primals, tangents, product);
+  });
+  return out;
+}
+
+Tensor mapped_multiply(const Tensor& values, TensorList indices, SymIntArrayRef code,
+                       const Tensor& dense, SymIntArrayRef batch, const Scalar& scale,
+                       bool column_major_out) {
+  const Mapping mapping({values, dense}, indices);
+  if (!mapping) {
+    return call::multiply(values, indices, code, dense, batch, scale, column_major_out);
+  }
+  return mapping.wrap(call::multiply(mapping.first(values), indices, code, mapping.first(dense),
+                                     joined({mapping.size()}, batch), scale, column_major_out),
+                      0);
+}
+
+Gradients sample_vjp(const Tensor& given, const Saved& saved) {
+  enum { kFormat, kScale, kCopies };
+  const auto& [tensors, indices, constants, needs] = saved;
+  const Tensor& x = tensors[0];
+  const Tensor& y = tensors[1];
+  const Tensor grad = tensors[2].defined() ? kept(given, tensors[2]) : given;
+  const Scalar scale = constants[kScale].toScalar().conj();
+  const SymFormat format = format_of(saved);
+  const SymDimVector full =
+      *broadcast(*broadcast(batch_of(x), batch_of(y)),
+                 joined(constants[kCopies].toSymIntVector(), format.batch_shape()));
+  Gradients out(2);
+  if (needs[0]) {
+    out[0] = call::multiply(grad, indices, format.encode(), y.mH(),
+                            gradient_batch(format, batch_of(x), full), scale, is_column_major(x));
+  }
+  if (needs[1]) {
+    out[1] = adjoint_product(grad, saved, x, gradient_batch(format, batch_of(y), full),
+                             scale.conj(), is_column_major(y.mT()))
+                 .mH();
+  }
+  return out;
+}
+
+Tensor sample(const Tensor& x, const Tensor& y, TensorList indices, SymIntArrayRef code,
+              SymIntArrayRef copies, const OptionalTensor& keep, const Scalar& scale,
+              const Scalar& fill) {
+  const Tensor out = below_autograd(call::sample, x, y, indices, code, copies, keep, scale, fill);
+  const auto backward = [&] {
+    return Backward{"MaskedMatmulBackward",
+                    sample_vjp,
+                    {x, y, keep.value_or(Tensor())},
+                    Tensors(indices),
+                    {code, scale, copies}};
+  };
+  differentiate(out, {x, y}, backward, [&](TensorList primals, TensorList tangents) {
+    return bilinear_jvp(primals, tangents, [&](const Tensor& a, const Tensor& b) {
+      return call::sample(a, b, indices, code, copies, keep, scale, 0);
+    });
+  });
+  return out;
+}
+
+Tensor mapped_sample(const Tensor& x, const Tensor& y, TensorList indices, SymIntArrayRef code,
+                     SymIntArrayRef copies, const OptionalTensor& keep, const Scalar& scale,
+                     const Scalar& fill) {
+  const bool has_keep = keep && keep->defined();
+  const Mapping mapping({x, y, has_keep ? *keep : x}, indices);
+  if (!mapping) {
+    return call::sample(x, y, indices, code, copies, keep, scale, fill);
+  }
+  return mapping.wrap(call::sample(mapping.first(x), mapping.first(y), indices, code,
+                                   joined({mapping.size()}, copies),
+                                   has_keep ? mapping.first(*keep) : keep, scale, fill),
+                      0);
+}
+
+template <c10::DeviceType kDevice>
+struct Autocast {
+  static Tensor lowered(const Tensor& operand) {
+    const auto cast = [](const Tensor& tensor) {
+      return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
+    };
+    // A cast would copy out what is broadcast. Autograd needs that copy's gradient in any case.
+    Tensor distinct = operand;
+    for (int64_t dim = 0; dim < operand.dim() && !internals::has_derivative(operand); ++dim) {
+      if (TORCH_GUARD_OR_FALSE(operand.sym_stride(dim).sym_eq(0) &
+                               operand.sym_size(dim).sym_gt(1))) {
+        distinct = distinct.narrow(dim, 0, 1);
+      }
+    }
+    return distinct.is_same(operand) ? cast(operand)
+                                     : cast(distinct).expand_symint(operand.sym_sizes());
+  }
+
+  static c10::DispatchKey key() {
+    return at::autocast::get_autocast_dispatch_key_from_device_type(kDevice);
+  }
+
+  static Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code,
+                         const Tensor& dense, SymIntArrayRef batch, const Scalar& scale,
+                         bool column_major_out) {
+    const c10::impl::ExcludeDispatchKeyGuard guard(key());
+    return call::multiply(lowered(values), indices, code, lowered(dense), batch, scale,
+                          column_major_out);
+  }
+
+  static Tensor sample(const Tensor& x, const Tensor& y, TensorList indices, SymIntArrayRef code,
+                       SymIntArrayRef copies, const OptionalTensor& keep, const Scalar& scale,
+                       const Scalar& fill) {
+    const c10::impl::ExcludeDispatchKeyGuard guard(key());
+    return call::sample(lowered(x), lowered(y), indices, code, copies, keep, scale, fill);
+  }
+
+  static void install(torch::Library& m) {
+    m.impl("_multiply", key(), multiply);
+    m.impl("_sample", key(), sample);
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
+  define_rules(m, "_multiply", multiply, mapped_multiply);
+  define_rules(m, "_sample", sample, mapped_sample);
+  Autocast<c10::kCPU>::install(m);
+  Autocast<c10::kCUDA>::install(m);
+}
+
+}  // namespace sparse_ext

@@ -1,0 +1,175 @@
+// Every use of torch's internals, behind types of our own. Each says why nothing public will do,
+// and test/test_private_api.py fails if torch changes what it relies on.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+
+#include "common/sizes.h"
+
+namespace sparse_ext::internals {
+
+using at::Tensor;
+using at::TensorList;
+using Tensors = c10::SmallVector<Tensor, 3>;
+
+// ---- Wrappers. torch.func hides a tensor in one for each transform, and C++ has no way to ask.
+
+Tensor unwrapped(const Tensor& tensor);
+// Whether it is fake, functionalized or a subclass that sees every operator.
+bool is_traced(const Tensor& tensor);
+// Refuses indices that vmap maps over: all its items share one pattern.
+void check_not_mapped(TensorList indices);
+// Whether vmap, forward mode or a gradient of torch.func applies to it.
+bool is_transformed(const Tensor& tensor);
+
+// While it lives, operators go straight to plain autograd.
+class WithoutTransforms {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::DispatchKeySet(
+      {c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+       c10::DispatchKey::FuncTorchDynamicLayerBackMode, c10::DispatchKey::FuncTorchBatched})};
+};
+
+// ---- Memory. at::empty takes no allocator.
+
+Tensor empty_on_cpu(IntArrayRef sizes, at::ScalarType dtype, c10::Allocator* allocator);
+
+// ---- Notes. State that lives as long as a tensor, and reaches compiled graphs and backward passes
+// with it. It sits in the slot that torch keeps for other back ends' metadata, and is never saved.
+
+struct Note {
+  virtual ~Note() = default;
+  // `.data`, `.detach()` or `.numpy()` made an alias, which has this note too.
+  virtual void on_alias() {}
+};
+
+// The slot is filled once. It stays empty if another library uses it.
+std::shared_ptr<Note> note_on(const Tensor& tensor);
+std::shared_ptr<Note> note_on(const Tensor& tensor,
+                              c10::function_ref<std::shared_ptr<Note>()> make);
+
+// Follows a tensor's version counter without keeping its memory. Inference tensors have none.
+class VersionWatch {
+ public:
+  VersionWatch() = default;
+  explicit VersionWatch(const Tensor& tensor);
+
+  bool is_watching() const { return counter_.enabled(); }
+  bool is_unchanged() const { return is_watching() && now() == start_; }
+  int64_t start() const { return start_; }
+  int64_t now() const { return counter_.current_version(); }
+
+ private:
+  c10::VariableVersion counter_{c10::VariableVersion::DISABLED};
+  int64_t start_ = 0;
+};
+
+// ---- torch's sparse tensors. Their accessors record gradients that fail or go dense, and their
+// constructors check and wait.
+
+struct SparseArrays {
+  Tensor values;
+  Tensors indices;
+  bool is_coalesced = true;
+};
+
+// Outside any graph, and with version counters of their own.
+SparseArrays arrays_of(const Tensor& sparse);
+// Unchecked, and with the version counter of the values.
+Tensor sparse_tensor(const SparseArrays& arrays, IntArrayRef shape, c10::Layout layout);
+// `data` outside any graph, and with the version counter of `owner`.
+Tensor alias(const Tensor& data, const Tensor& owner);
+
+// ---- Derivatives, as ATen records its own. autograd::Function refuses torch.func and forward
+// mode.
+
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+struct Saved {
+  std::vector<Tensor> tensors;
+  std::vector<Tensor> indices;
+  std::vector<c10::IValue> constants;
+  std::vector<bool> needs;  // For each input, whether its gradient is wanted.
+};
+
+struct Backward {
+  const char* name;
+  // One gradient for each input. It captures nothing, so that compiled autograd can replay it.
+  std::vector<Tensor> (*vjp)(const Tensor& grad, const Saved& saved);
+  Tensors tensors = {};
+  Tensors indices = {};  // Hooks on saved tensors leave these alone, so they keep their notes.
+  std::vector<c10::IValue> constants = {};
+  bool is_reusable = false;  // Whether several graphs may hold it, so that nothing is released.
+};
+
+// An input without a tangent has an undefined one.
+using Jvp = c10::function_ref<Tensor(TensorList primals, TensorList tangents)>;
+
+bool has_derivative(const Tensor& input);
+// Makes `out` a function of `inputs`. Each callback runs only if its mode is in use.
+void differentiate(const Tensor& out, TensorList inputs, c10::function_ref<Backward()> backward,
+                   Jvp jvp);
+
+// The step that made a tensor, without keeping it alive.
+class StepWatch {
+ public:
+  explicit StepWatch(const Tensor& out);
+  // Makes `out` that step's result too, if the step lives and its first input is `input`.
+  bool attach(const Tensor& out, const Tensor& input) const;
+
+ private:
+  std::function<bool(const Tensor&, const Tensor&)> attach_;
+};
+
+// If a step called `name` made `tensor` of an input shaped like `data`: `data` in that input's
+// place.
+Tensor input_of_step(const Tensor& tensor, std::string_view name, const Tensor& data);
+
+// Within a vjp: where the first input's gradient goes next.
+struct Receiver {
+  bool is_observed = true;    // By a hook, retain_grad() or autograd.grad().
+  bool retains_grad = false;  // By retain_grad().
+  bool checks_nan = false;    // By anomaly mode.
+  Tensor leaf_grad;           // What a leaf has already, if it is to be added to that.
+};
+Receiver receiver();
+
+// ---- vmap. One level of torch.func's, or of the older one behind vectorize=True and gradcheck.
+// Only Python has a public way to register a rule, and only for the first.
+
+class Mapping {
+ public:
+  // For the whole of a rule, whose operators then see the outer levels only.
+  Mapping(TensorList tensors, TensorList indices);
+
+  // False if this level maps over none of the tensors.
+  explicit operator bool() const { return size_.has_value(); }
+  // An empty level is run with one item of zeros, which wrap() drops.
+  SymInt size() const { return is_empty_ ? 1 : *size_; }
+
+  // With the mapped dimension first. It has size 1 if the tensor is not mapped.
+  Tensor first(const Tensor& tensor) const;
+  Tensor last(const Tensor& tensor) const { return first(tensor).movedim(0, tensor.dim()); }
+  Tensor wrap(const Tensor& result, int64_t dim) const;
+
+ private:
+  Tensor peeled(const Tensor& tensor) const;  // Undefined if not mapped.
+
+  bool is_legacy_ = false;
+  bool is_empty_ = false;
+  int64_t level_ = 0;
+  std::optional<SymInt> size_;
+  std::optional<c10::impl::ExcludeDispatchKeyGuard> guard_;
+};
+
+// Where a vmap rule is registered, and where a composite is taken apart before any transform.
+inline constexpr std::array kMappingKeys{c10::DispatchKey::FuncTorchBatched,
+                                         c10::DispatchKey::Batched};
+inline constexpr std::array kCompositeKeys{c10::DispatchKey::CompositeImplicitAutograd,
+                                           c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                           c10::DispatchKey::Batched};
+
+}  // namespace sparse_ext::internals

@@ -1,0 +1,90 @@
+// The owner of what is derived from a compressed pattern: that it is valid, and its entries in
+// other orders. It is a note on the plain indices, so all that holds those shares it, and it dies
+// with them.
+//
+// Only eager calls give a pattern an owner: within a compiled graph, memory is reused without
+// notice.
+#pragma once
+
+#include <mutex>
+
+#include "common/private_api.h"
+#include "ops/device.h"
+
+namespace sparse_ext {
+
+// A pattern's entries in the order in which one product adds them. See ops/regroup.h.
+struct Regrouped {
+  Tensor offsets;
+  Tensor plain;  // Undefined if there are `lines`.
+  Tensor order;  // The original entry for each of these.
+  Tensor lines;  // If most lines would be empty: each entry's line, and `offsets` are per entry.
+};
+
+class PatternOwner final : public internals::Note {
+ public:
+  // Gives the indices an owner if they have none, and lets it follow changes made in place since.
+  // Version counters are trusted only for arrays that we made, which `are_ours` says of new ones.
+  static void adopt(at::TensorList indices, bool are_ours);
+
+  // What one operator call may know and keep. With no owner that is nothing.
+  class Visit {
+   public:
+    Visit() = default;
+    Visit(const Device& device, at::TensorList indices);
+
+    bool is_valid(int64_t width) const;
+    void note_valid(int64_t width) const;
+
+    // `compute`'s result, now or kept under `key`. A kept one that the indices may have outgrown is
+    // used only if `still_holds`.
+    Regrouped regrouped(IntArrayRef key, c10::function_ref<Regrouped()> compute,
+                        c10::function_ref<bool(const Regrouped&)> still_holds) const;
+
+   private:
+    std::shared_ptr<PatternOwner> owner_;
+    bool is_certain_ = false;  // That the indices are as the owner last saw them.
+    bool may_keep_ = false;
+  };
+
+  explicit PatternOwner(at::TensorList trusted);  // Both arrays, or neither.
+
+  // The alias may be `.data`, whose writes no counter sees.
+  void on_alias() override { was_aliased_ = true; }
+
+ private:
+  // Which memory an index array is, and at which version.
+  class Stamp {
+   public:
+    Stamp() = default;
+    explicit Stamp(const Tensor& index);
+    bool is_of(const Tensor& index) const { return place_ == place_of(index); }
+    bool fits(const Tensor& index) const;
+
+   private:
+    static std::array<int64_t, 4> place_of(const Tensor& index);
+
+    // Keeps the storage's address from being reused.
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage_;
+    std::array<int64_t, 4> place_{};
+    internals::VersionWatch version_;
+  };
+
+  struct Kept {
+    DimVector key;
+    Regrouped regrouped;
+    bool is_certain;
+  };
+
+  bool fits(at::TensorList indices) const;
+  void doubt();
+
+  std::atomic<bool> was_aliased_ = false;
+  std::mutex mutex_;  // For all below.
+  std::array<Stamp, 2> stamps_;
+  Stream stream_ = nullptr;  // Of the last eager call.
+  std::optional<int64_t> valid_width_;
+  std::vector<Kept> kept_;
+};
+
+}  // namespace sparse_ext

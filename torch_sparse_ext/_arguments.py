@@ -1,0 +1,76 @@
+"""Arguments as people have them, and errors that name the function that they called."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_OPERATOR = re.compile(r"^sparse_ext::\S+: ")
+_WRONG_TYPE = re.compile(r"^sparse_ext::\S+\(\) (?:Expected|expected) (.*)")
+
+
+def run(name: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Calls an operator on behalf of the public function `name`."""
+    if torch.compiler.is_dynamo_compiling():
+        return function(*arguments, **options)
+    try:
+        return function(*arguments, **options)
+    except (RuntimeError, IndexError, TypeError) as error:
+        if wrong_type := _WRONG_TYPE.match(str(error)):
+            error.args = (f"sparse_ext::{name}: expected {wrong_type[1]}",)
+        elif _OPERATOR.match(str(error)):
+            error.args = (_OPERATOR.sub(f"sparse_ext::{name}: ", str(error)),)
+        raise
+
+
+def integer(name: str, argument: str, value: Any) -> int:
+    """NumPy's integers become Python's, and symbolic ones stay."""
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    if not hasattr(value, "__index__"):
+        raise TypeError(
+            f"sparse_ext::{name}: expected {argument} to be an int, got {type(value).__name__}"
+        )
+    return operator.index(value)
+
+
+def integers(name: str, argument: str, value: Any) -> list[int]:
+    """One integer, or a sequence or array of them."""
+    is_sequence = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return [integer(name, argument, each) for each in (value if is_sequence else [value])]
+
+
+def tensor_of(array: Any) -> Tensor:
+    """On a NumPy array's memory, unless torch could not use it or must not write to it."""
+    is_usable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
+    if not is_usable or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    tensor = torch.from_numpy(array)
+    # With one element or none, NumPy calls any stride contiguous. torch's invariant check does not.
+    return tensor if array.size > 1 else tensor.new_empty(array.shape).copy_(tensor)
+
+
+def index_tensors(name: str, indices: Any, values: Any) -> list[Tensor]:
+    """Triplet indices as an (ndim, n) tensor or a vector for each dimension, in a list."""
+
+    def converted(index: Any) -> Tensor:
+        if isinstance(index, Tensor):
+            return index
+        try:
+            is_array = hasattr(index, "__array_interface__")
+            tensor = tensor_of(index) if is_array else torch.tensor(index, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"sparse_ext::{name}: expected indices to hold integers, got {index!r:.80}"
+            ) from error
+        holds_integers = not (tensor.is_floating_point() or tensor.is_complex())
+        if tensor.numel() == 0 or (
+            holds_integers and tensor.dtype not in (torch.int32, torch.bool)
+        ):
+            tensor = tensor.long()
+        return tensor.to(values.device) if isinstance(values, Tensor) else tensor
+
+    return [converted(index) for index in (indices if isinstance(indices, Sequence) else [indices])]
