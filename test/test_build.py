@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,7 @@ def python(*arguments, cwd=ROOT, **environment):
 
 
 def test_every_operator_with_the_cpu_key_has_the_cuda_key():
-    assert "sparse_ext::_spmm" in component_names("CPU")
+    assert "sparse_ext::_multiply" in component_names("CPU")
     assert component_names("CPU") == component_names("CUDA")
 
 
@@ -87,6 +88,10 @@ def test_import_checks_the_build_before_loading_it(tmp_path, changes, message):
     result = python("-c", "import torch_sparse_ext", cwd=tmp_path)
     assert message in result.stderr
     assert "pip install --no-build-isolation" in result.stderr
+
+
+def test_the_version():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", tse.__version__)
 
 
 @pytest.mark.integration

@@ -1,3 +1,5 @@
+import contextlib
+import copy
 import math
 import operator
 
@@ -48,8 +50,8 @@ def batches(r, x):
 
 
 def assert_same_as_eager(compiled, function, case):
-    r, values = as_leaf(case.build(exact=False))
-    x = torch.randn(SHAPE, requires_grad=True)
+    r, values = as_leaf(case.build(exact=False).clone())
+    x = torch.randn(case.shape, requires_grad=True)
     actual, expected = compiled(r, x), function(r, x)
     assert_close(actual, expected)
     assert_close(
@@ -86,10 +88,105 @@ def test_inductor(device, case):
     "multiply", [lambda a, b: a @ b, operator.imatmul, torch.matmul, tse.matmul]
 )
 @pytest.mark.parametrize("order", [1, -1])
-def test_operands_keep_their_order(multiply, order):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: torch.device("cpu")])
+def test_operands_keep_their_order(multiply, order, mode):
     r, x = RAGGED[0].build(), torch.randn(SHAPE)
-    compiled = torch.compile(lambda a, b: multiply(a, b), backend="eager", fullgraph=True)
-    assert_close(compiled(*(r, x)[::order]), torch.matmul(*(r.to_dense(), x)[::order]))
+    compiled = torch.compile(
+        lambda r, x: multiply(*(r, x + 1)[::order]), backend="eager", fullgraph=True
+    )
+    with mode():
+        assert_close(compiled(r, x), torch.matmul(*(r.to_dense(), x + 1)[::order]))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "eq", "ne", "lt"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_other_binary_operators_are_refused_as_in_eager_mode(name, order):
+    def function(r, x):
+        return getattr(operator, name)(*(r, x)[::order])
+
+    for each in (function, torch.compile(function, backend="eager")):
+        with pytest.raises(TypeError):
+            each(RAGGED[0].build(), torch.randn(SHAPE))
+
+
+def anything(r, x):
+    """For a batch of square matrices of any size."""
+    batch, side = x.shape[:2]
+    scores = tse.softmax(tse.masked_matmul(x, x[0].mT, r), -2)
+    moved = tse.transpose(tse.unflatten(tse.flatten(r, 0, 1), 0, (-1, side)), 1, 2)
+    masked = tse.to_ragged(r, CSC, mask=x > 0)
+    rows = tse.to_ragged(x.relu(), CSR).reshape(batch * side, -1)
+    stacked = tse.stack([r[1], r[1:-1][0]])
+    return (
+        scores @ x + x @ moved + masked.to_dense() + (stacked @ x[0]).sum(0)
+    ) * r.nbytes / 1e3 + (rows @ x[0]).view(x.shape)
+
+
+@pytest.mark.parametrize("case", RAGGED, ids=name_of)
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_one_graph_serves_every_shape(case, dynamic):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(anything, backend=backend, fullgraph=True, dynamic=dynamic)
+    for size in range(5, 9):
+        shape = (size, 2 * size + 2, 2 * size + 2)
+        assert_same_as_eager(compiled, anything, case.but(sparse_shape=shape))
+    assert backend.frame_count <= 2
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_identities_of_twelve_sizes(dynamic):
+    backend = CompileCounterWithBackend("inductor" if dynamic else "aot_eager")
+    compiled = torch.compile(lambda r, x: r @ x, backend=backend, fullgraph=True, dynamic=dynamic)
+    for size in range(2, 14):
+        x = torch.randn(size, 3)
+        assert torch.equal(compiled(tse.to_ragged(torch.eye(size), CSR), x), x)
+    assert backend.frame_count <= 2
+
+
+@pytest.mark.parametrize("layout", [CSR, BSC], ids=str)
+@pytest.mark.parametrize("growth", [0, 2], ids=["of one shape", "of any shape"])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_one_graph_serves_every_layer(layout, growth, dynamic):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(
+        lambda layer, x: layer(x), backend=backend, fullgraph=True, dynamic=dynamic
+    )
+    for index in range(12):
+        layer = sparse_layer((16 + growth * index, 12 + growth * index), layout, 0.3 + index / 20)
+        x = torch.randn(5, layer.in_features, requires_grad=True)
+        outputs = compiled(layer, x), layer(x)
+        assert_close(*outputs)
+        assert_close(*(torch.autograd.grad(out.sum(), [x, *layer.parameters()]) for out in outputs))
+    assert backend.frame_count <= 2
+    assert torch._dynamo.config.force_parameter_static_shapes  # Other modules are as before.
+
+
+def test_a_fill_that_cannot_apply_warns_while_tracing():
+    compiled = torch.compile(
+        lambda r, x: tse.masked_matmul(x, x, r, fill=1).values, backend="eager", fullgraph=True
+    )
+    with pytest.warns(UserWarning, match="fill has no effect"):
+        compiled(RAGGED[0].build(), torch.randn(SHAPE))
+
+
+def test_a_compiled_transform_and_iteration():
+    def function(r, x):
+        return torch.func.grad(lambda x: sum((m @ x).sin().sum() for m in r))(x)
+
+    r, x = RAGGED[2].build(), torch.randn(8, 3)
+    assert_close(torch.compile(function, backend="aot_eager", fullgraph=True)(r, x), function(r, x))
+
+
+def test_the_state_of_another_layout_is_refused_when_compiled():
+    layer, x = sparse_layer((6, 6), CSR), torch.randn(2, 6)
+    call = torch.compile(
+        lambda state: torch.func.functional_call(layer, state, x),
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    assert_close(call(copy.deepcopy(layer).state_dict()), layer(x))
+    with pytest.raises(RuntimeError, match=r"expected the state of a torch.sparse_csr"):
+        call(sparse_layer((6, 6), CSC).state_dict())
 
 
 def test_a_ragged_result_leaves_the_graph():

@@ -1,8 +1,11 @@
+import copy
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from layers import sparse_layer
 
@@ -25,19 +28,43 @@ def train(model, x):
         optimizer.step()
 
 
-def train_one_rank(rank, folder):
+def with_ddp(rank, model, x):
+    train(torch.nn.parallel.DistributedDataParallel(model), x.chunk(RANKS, 1)[rank])
+    return model.state_dict()
+
+
+def with_fsdp_after_a_refused_load(rank, model, x):
+    mesh = init_device_mesh("cpu", (RANKS,))
+    denser = torch.nn.Sequential(
+        sparse_layer((3, 8, 6), density=1), *copy.deepcopy(model)[1:]
+    ).double()
+    whole = copy.deepcopy(denser.state_dict())
+    for each in (model, denser):
+        fully_shard(each, mesh=mesh)
+    for state in (denser.state_dict(), whole):
+        with pytest.raises(RuntimeError, match=r"before sharding|to be a DTensor"):
+            model.load_state_dict(state)
+    train(model, x.chunk(RANKS, 1)[rank])
+    return {
+        key: t.full_tensor() if hasattr(t, "full_tensor") else t
+        for key, t in model.state_dict().items()
+    }
+
+
+def run_one_rank(rank, folder, job):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    model, x = model_and_data()
-    train(torch.nn.parallel.DistributedDataParallel(model), x.chunk(RANKS, 1)[rank])
-    torch.save(model.state_dict(), folder / f"{rank}.pt")
+    torch.save(job(rank, *model_and_data()), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
 @pytest.mark.integration
-def test_two_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), RANKS)
+@pytest.mark.parametrize("job", [with_ddp, with_fsdp_after_a_refused_load])
+def test_two_ranks_match_one_process(tmp_path, job):
+    torch.multiprocessing.spawn(run_one_rank, (tmp_path, job), RANKS)
     model, x = model_and_data()
     train(model, x)
     for rank in range(RANKS):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), model.state_dict())
+        torch.testing.assert_close(
+            dict(torch.load(tmp_path / f"{rank}.pt")), dict(model.state_dict())
+        )

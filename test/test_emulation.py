@@ -58,6 +58,19 @@ def test_the_host_does_not_wait(emulation, name):
     assert emulation.emulation_launches() > launches
 
 
+@pytest.mark.parametrize("name", without_waits)
+def test_the_inputs_of_a_replayed_graph_can_be_changed(name):
+    call = without_waits[name]()
+
+    def output():
+        out = call()[0]
+        return out.clone() if out.layout == torch.strided else tse.to_dense(out)
+
+    before = output()
+    call.change_inputs()
+    assert not torch.allclose(output(), before)
+
+
 @pytest.mark.parametrize(
     "case", [*every_kind((3, 4, 6)), Case(COO, (3, 4, 6), coalesced=False)], ids=name_of
 )

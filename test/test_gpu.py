@@ -9,6 +9,7 @@ import torch
 import oracle
 import torch_sparse_ext as tse
 from devices import ROOT
+from layers import sparse_layer
 from waits import without_waits
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -41,11 +42,38 @@ def test_torch_sees_no_wait(call):
 def test_graph_capture(call):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        expected = call()
+        before = [result.clone() for result in call()]
     with torch.cuda.graph(graph, stream=stream):
         actual = call()
+    call.change_inputs()
     graph.replay()
-    assert_same_results(actual, expected)
+    assert_same_results(actual, call())
+    with pytest.raises(AssertionError):
+        assert_same_results(actual, before)
+
+
+def test_a_graph_is_replayed_on_new_indices():
+    r, x = tse.to_ragged(torch.eye(4, device="cuda"), torch.sparse_csr), torch.arange(4.0).cuda()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        x @ r
+    with torch.cuda.graph(graph, stream=stream):
+        actual = x @ r
+    r.plain_indices.copy_(r.plain_indices.flip(0))
+    graph.replay()
+    assert actual.tolist() == [3, 2, 1, 0]
+
+
+def test_reduce_overhead():
+    layer = sparse_layer().cuda()
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x = torch.randn(3, 5, 6, device="cuda", requires_grad=True)
+        actual, expected = (
+            torch.autograd.grad(f(x).square().sum(), x)[0].clone() for f in (compiled, layer)
+        )
+        torch.testing.assert_close(actual, expected)
 
 
 def test_work_follows_the_current_stream():

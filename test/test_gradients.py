@@ -221,6 +221,58 @@ def test_changing_the_values_of_triplets_before_backward_raises(device):
         loss.backward()
 
 
+@pytest.mark.parametrize("case", every_kind((4, 6))[:5], ids=name_of)
+def test_two_leaves_do_not_share_a_gradient(device, case):
+    a, b = (case.build().requires_grad_() for _ in range(2))
+    values = [
+        tse.to_ragged(leaf, CSR if case.layout == COO else case.layout).values for leaf in (a, b)
+    ]
+    (values[0] + values[1]).square().sum().backward()
+    expected = dense_of(b.grad)
+    oracle.values_of(a.grad).div_(2)
+    oracle.assert_same(dense_of(b.grad), expected)
+
+
+def test_a_leaf_does_not_keep_the_callers_gradient(device):
+    values = torch.ones(2, requires_grad=True)
+    s = tse.from_triplets(values, [[0, 1], [0, 1]], (2, 2), layout=CSR)
+    grad = s.detach()
+    s.backward(grad)
+    values.grad.zero_()
+    assert grad.values().tolist() == [1, 1]
+
+
+@each_kind
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_mode(device, case):
+    s, leaf = as_leaf(case.build())
+    for is_on in (False, True, False):
+        with torch.autograd.set_detect_anomaly(is_on):
+            tse.to_dense(s).sum().backward()
+    oracle.assert_same(gradient_as_dense(s, leaf.grad), 3.0 * stored_in(s.detach()))
+    with torch.autograd.detect_anomaly():
+        (grad,) = torch.autograd.grad(tse.to_dense(s).sum(), leaf)
+    oracle.assert_same(gradient_as_dense(s, grad), 1.0 * stored_in(s.detach()))
+
+
+def test_a_csr_leaf_wider_than_32_bits():
+    width = 2**31 + 5
+    s = tse.from_triplets(
+        torch.ones(2), [[0, 1], [3, width - 1]], (2, width), layout=CSR
+    ).requires_grad_()
+    for _ in range(2):
+        sum(tse.to_ragged(s, CSR).values.sum() * factor for factor in (1, 2)).backward()
+    assert (s.grad.layout, s.grad.values().tolist()) == (CSR, [6, 6])
+
+
+def test_two_graphs_on_one_leaf_run_backward_apart(device):
+    s = Case(CSR, (4, 6)).build().requires_grad_()
+    losses = [tse.to_dense(s).sum() for _ in range(2)]
+    for loss in losses:
+        loss.backward()
+    oracle.assert_same(dense_of(s.grad), 2.0 * stored_in(s.detach()))
+
+
 @each_kind
 def test_an_inference_tensor_as_the_sparse_operand(device, case):
     with torch.inference_mode():

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.optim import swa_utils
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
@@ -93,12 +94,61 @@ def test_a_sparse_weight_of_any_dense_shape(device):
     assert torch.equal(weight().to_dense(), dense_of(r))
 
 
+@pytest.mark.parametrize("use_buffers", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.9999)},
+        {"multi_avg_fn": swa_utils.get_swa_multi_avg_fn()},
+        {"avg_fn": swa_utils.get_ema_avg_fn(0.9999)},
+    ],
+)
+def test_weight_averaging_leaves_the_pattern_alone(device, use_buffers, options):
+    layer = tse.nn.SparseLinear.from_dense(torch.eye(12)[11:], layout=CSR)
+    average = swa_utils.AveragedModel(
+        torch.nn.Sequential(layer), use_buffers=use_buffers, **options
+    )
+    for _ in range(3):
+        average.update_parameters(torch.nn.Sequential(layer))
+    assert_close(average(torch.arange(12.0)), torch.tensor([11.0]))
+    assert_close(average.module[0].state_dict(), layer.state_dict())
+    assert len(list(layer.buffers())) == len(list(average.module.buffers())) == 3
+
+
+def test_the_state_of_another_layout_is_refused(device):
+    layer, x = sparse_layer((6, 6), CSR), torch.randn(2, 6)
+    alike = sparse_layer((6, 6), CSR, density=0.9)
+    assert_close(torch.func.functional_call(layer, alike.state_dict(), x, strict=True), alike(x))
+    if device == "cuda":
+        pytest.skip("a device-side assert cannot be recovered from")
+    other = tse.nn.SparseLinear(
+        tse.to_ragged(layer.weight().detach(), torch.sparse_csc), layer.bias
+    )
+    with pytest.raises(RuntimeError, match=r"expected the state of a torch.sparse_csr"):
+        torch.func.functional_call(layer, other.state_dict(), x)
+    for key, tensor in layer.state_dict().items():
+        tensor.copy_(other.state_dict()[key])
+    with pytest.raises(RuntimeError, match="load_state_dict takes any layout"):
+        layer(x)
+    layer.load_state_dict(layer.state_dict())
+    assert_close(layer(x), other(x))
+
+
+def test_type_leaves_the_indices_integers():
+    layer, x = sparse_layer(), torch.randn(3, 5, 6)
+    expected = layer(x)
+    assert_close(layer.type(torch.float64)(x.double()).float(), expected)
+
+
 def test_bad_arguments():
     r = Case(CSR, (2, 3, 4), ragged=True).build()
     with pytest.raises(TypeError, match="expected a RaggedSparse, got Tensor"):
         tse.nn.SparseLinear(r.to_padded())
     with pytest.raises(RuntimeError, match=r"bias of shape \[2, 3\], got \[3\]"):
         tse.nn.SparseLinear(r, torch.ones(3))
+    with pytest.raises(RuntimeError, match=r"sparse_ext::SparseLinear: .*inner sizes"):
+        tse.nn.SparseLinear(r)(torch.ones(5).double())
     with pytest.raises(RuntimeError, match="dense_dim 0"):
         tse.nn.SparseLinear(r.with_values(r.values[:, None]))
 

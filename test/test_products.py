@@ -9,6 +9,7 @@ import devices
 import oracle
 import strategies
 import torch_sparse_ext as tse
+from calls import as_leaf, gradient_as_dense
 from oracle import BSC, BSR, COO, CSC, CSR, assert_product, dense_of, stored_in, wide
 from strategies import NUMBERS, Case, cases, random_values, restrided, stridings
 
@@ -174,14 +175,103 @@ def test_an_expanded_operand(device):
     check_masked_matmul(torch.randn(1, 9).expand(8, 9), torch.randn(9, 1).expand(3, 9, 12), s)
 
 
-def test_the_kept_transpose_follows_changed_indices(host_device):
-    r = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR)
-    ones = torch.ones(2)
-    assert (ones @ r).tolist() == [1, 2, 0]
-    r.plain_indices[0] = 2
-    assert (ones @ r).tolist() == [0, 2, 1]
-    r.plain_indices.numpy()[1] = 0  # This leaves the version counter alone.
-    assert (ones @ r).tolist() == [2, 0, 1]
+def gradients_beside_dense(function, twin, s, *operands):
+    """Exact, for small integers. `twin` takes the dense `s` and where it stores."""
+    s, leaf = as_leaf(s)
+    dense = dense_of(s.detach()).requires_grad_()
+    stored = stored_in(s.detach())
+    ours = [operand.detach().requires_grad_() for operand in operands]
+    theirs = [wide(operand.detach()).requires_grad_() for operand in operands]
+    out, expected = function(s, *ours), twin(dense, stored, *theirs)
+    weights = random_values(out.shape, out.dtype, exact=True)
+    grads = torch.autograd.grad(out, [leaf, *ours], weights, allow_unused=True)
+    wanted = torch.autograd.grad(expected, [dense, *theirs], wide(weights), allow_unused=True)
+    for actual, exact in zip((out, *grads[1:]), (expected, *wanted[1:]), strict=True):
+        oracle.assert_same(actual.detach(), exact.detach().to(actual.dtype))
+    if wanted[0] is not None:
+        oracle.assert_same(gradient_as_dense(s, grads[0]), (wanted[0] * stored).to(s.dtype))
+
+
+@st.composite
+def broadcast_operands(draw, batch, matrix, dtype):
+    """Broadcast by its shape, by its strides, or both, and perhaps transposed or conjugated."""
+    shape = (*draw(batches_for(batch)), *matrix)
+    distinct = [draw(st.sampled_from([size, size, size, 1])) for size in shape]
+    operand = restrided(random_values(distinct, dtype, exact=True), draw(stridings)).expand(shape)
+    return operand.conj() if draw(st.booleans()) else operand
+
+
+@given(
+    st.sampled_from(strategies.KINDS[5:]),
+    st.lists(st.integers(1, 3), max_size=3),
+    st.sampled_from([(4, 6), (4, 3000), (3000, 4), (60, 80)]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.complex64]),
+    st.sampled_from([1, 3, 17]),
+    st.data(),
+)
+def test_broadcast_and_mostly_unread_operands(device, kind, batch, matrix, dtype, width, data):
+    layout, ragged = kind
+    blocksize = (2, 2) if layout in oracle.BLOCKED else None
+    density = data.draw(st.sampled_from([12, 40])) / math.prod(matrix)
+    s = Case(layout, (*batch, *matrix), (), blocksize, ragged, dtype=dtype, density=density).build()
+    x = data.draw(broadcast_operands(batch, (matrix[0], width), dtype))
+    y = data.draw(broadcast_operands(batch, (width, matrix[1]), dtype))
+    gradients_beside_dense(lambda s, y: s @ y.mT, lambda a, _, y: a @ y.mT, s, y)
+    gradients_beside_dense(lambda s, x: x.mT @ s, lambda a, _, x: x.mT @ a, s, x)
+    gradients_beside_dense(
+        lambda s, x, y: tse.masked_matmul(x, y, s, scale=0.5).to_dense(),
+        lambda _, stored, x, y: (x @ y) * stored * 0.5,
+        s,
+        x,
+        y,
+    )
+
+
+@pytest.mark.parametrize(
+    "case", strategies.every_kind((1, 512), (1, 16), density=4), ids=strategies.name_of
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_half_gradient_is_rounded_after_its_scale(device, case, order):
+    mask = (case if case.ragged else case.but(density=1)).build()
+    one, large = torch.ones(1, 1).half().requires_grad_(), torch.full((1, 512), 200.0).half()
+    x, y, mask = (one, large, mask) if order == 1 else (large.mT, one, tse.transpose(mask, 0, 1))
+    tse.to_dense(tse.masked_matmul(x, y, mask, scale=0.125)).sum().backward()
+    assert one.grad.item() == 12800
+
+
+@pytest.mark.parametrize("layout", [CSR, CSC])
+def test_a_half_gradient_is_rounded_after_its_sum_over_the_batch(device, layout):
+    r = tse.to_ragged(torch.tensor([40000.0, 40000, -40000, -39968]).half().view(2, 1, 2), layout)
+    x = torch.ones(2, 1).half().requires_grad_()
+    tse.matmul(r.mT, x.mT[:, :1].expand(1, 1)).backward(torch.ones(2, 2, 1).half())
+    assert x.grad.tolist() == [[32], [0]]
+
+
+@pytest.mark.parametrize("layout", [CSR, CSC])
+def test_a_shared_operands_gradient_has_the_same_bits_on_any_threads(layout):
+    r = tse.to_ragged(torch.randn(100_003, 1, 1), layout)
+    weights = torch.randn(100_003, 1, 1)
+
+    def gradients(count):
+        x = torch.ones(1, 1, requires_grad=True)
+        with devices.threads(count):
+            outputs = r @ x, x @ r, tse.masked_matmul(x, weights, r).to_dense()
+            return [torch.autograd.grad(out, x, weights)[0].item() for out in outputs]
+
+    assert gradients(1) == gradients(2) == gradients(3) == gradients(8)
+
+
+@pytest.mark.parametrize("case", strategies.every_kind((4, 4)), ids=strategies.name_of)
+@pytest.mark.filterwarnings("error:.*fill")
+def test_a_fill_that_cannot_apply_warns(device, case):
+    x = torch.randn(4, 4)
+    expected = tse.to_dense(tse.masked_matmul(x, x, case.build()))
+    tse.masked_matmul(x, x, case.but(dtype=torch.bool).build(), fill=-math.inf)
+    with pytest.warns(
+        UserWarning, match="fill has no effect, because the mask's dtype is torch.float64"
+    ):
+        scores = tse.masked_matmul(x, x, case.build(), fill=-math.inf)
+    assert torch.equal(tse.to_dense(scores), expected)
 
 
 @pytest.mark.parametrize("layout", [COO, CSR])

@@ -1,6 +1,7 @@
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -143,6 +144,92 @@ def test_the_constructor_checks_its_arguments(host_device, changes, detail):
 def test_where_only_a_tensor_will_do(function):
     with pytest.raises(TypeError, match="expected a tensor here, got a RaggedSparse"):
         function(tse.to_ragged(torch.eye(2), CSR))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        np.asarray,
+        np.array,
+        list,
+        reversed,
+        sum,
+        bool,
+        float,
+        torch.tensor,
+        torch.as_tensor,
+        lambda r: r != 0,
+        lambda r: 0.0 == r,  # noqa: SIM300
+        lambda r: r == r.clone(),
+        lambda r: r == torch.eye(2),
+        lambda r: torch.eye(2) != r,
+        lambda r: np.eye(2) == r,
+        lambda r: np.eye(2) + r,
+        lambda r: np.float64(2) * r,
+        lambda r: r > 0,
+        lambda r: 1 in r,
+        lambda r: tse.stack([r])[torch.tensor([False])],
+        lambda r: tse.stack([r])[torch.tensor([0])],
+        lambda r: tse.stack([r])[np.array([0])],
+        lambda r: tse.stack([r])[np.False_],
+        lambda r: tse.stack([r])[False],
+    ],
+)
+def test_no_protocol_falls_back_to_a_wrong_default(use):
+    with pytest.raises(TypeError):
+        use(tse.to_ragged(torch.eye(2), CSR))
+
+
+def test_it_is_hashable_and_differs_from_what_is_no_array():
+    r = tse.to_ragged(torch.eye(2), CSR)
+    assert {r: 1, r.clone(): 2}[r] == 1
+    assert r != None and r != "text" and r in [None, r]  # noqa: E711
+    with pytest.raises(TypeError, match=r"to_dense\(\) or to_scipy\(\)"):
+        np.asarray(r)
+
+
+@pytest.mark.parametrize("case", every_kind((3, 2, 4, 4))[5:], ids=name_of)
+def test_iteration_has_one_backward_step_for_all_items(device, case):
+    r = case.build()
+    r.values.requires_grad_()
+    items = list(r)
+    for item, dense, stored in zip(items, dense_of(r.detach()), stored_in(r), strict=True):
+        oracle.assert_means(item.detach(), dense, stored)
+    assert len({item.values.grad_fn for item in items}) == 1
+    oracle.assert_means(next(reversed(r)).detach(), dense_of(r.detach())[-1])
+
+
+@pytest.mark.parametrize("case", every_kind((1, 4, 4)), ids=name_of)
+def test_numpy_integers_are_like_pythons(case):
+    s, one, two = case.build(), np.int64(1), np.int32(2)
+    r = tse.to_ragged(s, BSR, two, dense_dim=np.int64(0))
+    results = [
+        (tse.reshape(s, (two, np.int8(-1))), (2, 8)),
+        (tse.reshape(s, np.array([8, 2])), (8, 2)),
+        (r.reshape(two, 8), (2, 8)),
+        (tse.permute(s, np.array([1, 0, 2])), (4, 1, 4)),
+        (tse.transpose(s, np.int64(0), two), (4, 4, 1)),
+        (tse.flatten(s, one, two), (1, 16)),
+        (tse.unflatten(s, one, np.array([2, -1])), (1, 2, 2, 4)),
+        (tse.squeeze(s, np.int64(0)), (4, 4)),
+        (tse.unsqueeze(s, one), (1, 1, 4, 4)),
+        (tse.softmax(s, one), (1, 4, 4)),
+        (r[np.int64(0)], (4, 4)),
+        (r[np.int64(0) : one], (1, 4, 4)),
+        (tse.RaggedSparse(*oracle.arrays_of(r), np.array([1, 4, 4]), BSR), (1, 4, 4)),
+        (tse.RaggedSparse.from_triplets(torch.ones(1), [[0], [0]], (two, one)), (2, 1)),
+    ]
+    for result, shape in results:
+        assert result.shape == shape
+        assert {type(size) for size in result.shape} == {int}
+
+
+@pytest.mark.parametrize("coalesced", [True, False])
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_vectors_stack_into_a_matrix(device, coalesced, hybrid):
+    shapes = ((), (5,)) if hybrid else ((5,), ())
+    rows = [Case(COO, *shapes, coalesced=coalesced, seed=seed).build() for seed in range(3)]
+    oracle.assert_means(tse.stack(rows), torch.stack([dense_of(row) for row in rows]))
 
 
 def test_repr():

@@ -60,6 +60,14 @@ def test_a_state_dict_resumes_training():
     assert_resumes(model)
 
 
+def test_numpy_integers_in_a_saved_shape():
+    saved = torch.load(FOLDER / "numpy_sizes.pt", weights_only=True)
+    layer = saved["module"]
+    for r in (saved["ragged"], layer.weight()):
+        assert torch.equal(r.to_dense(), torch.eye(4).view(2, 8))
+        assert {type(size) for size in (*r.shape, layer.in_features, layer.out_features)} == {int}
+
+
 def exported(name):
     if torch.__version__ < "2.14":
         pytest.skip("torch opens no program that a later torch exported")

@@ -74,6 +74,76 @@ def test_load_state_dict_takes_another_pattern(device, layout, density, assign):
     assert_same_state(layer, other.state_dict())
 
 
+def same_nse(layer, layout):
+    """Another pattern, with arrays of the same shapes."""
+    dense = layer.weight().to_dense().detach().flip(-1) * 2
+    return tse.nn.SparseLinear.from_dense(dense, layer.bias, layout=layout)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda layer: sparse_layer((6, 6), CSR, density=0.9),
+        lambda layer: sparse_layer((6, 6), BSR),
+        lambda layer: same_nse(layer, CSR),
+        lambda layer: same_nse(layer, CSC),
+        lambda layer: tse.nn.SparseLinear(
+            layer.weight().with_values(-layer.weight.values), layer.bias
+        ),
+    ],
+)
+def test_what_was_taken_before_a_load_is_all_old_or_all_new(device, other, assign):
+    layer = sparse_layer((6, 6), CSR)
+    other = other(layer)
+    ways = [
+        lambda r: r,
+        lambda r: r.mT,
+        lambda r: r.to(torch.float32),
+        lambda r: r.detach(),
+        lambda r: r.with_values(r.values.detach() * 3),
+        tse.softmax,
+    ]
+    taken = [way(layer.weight()) for way in ways]
+    old, new = ([dense_of(way(each.weight()).detach()) for way in ways] for each in (layer, other))
+    layer.load_state_dict(other.state_dict(), assign=assign)
+    for r, *expected in zip(taken, old, new, strict=True):
+        assert any(torch.equal(r.to_dense().double(), each) for each in expected)
+
+
+def test_loading_under_inference_mode_and_then_outside(device):
+    layer, x = sparse_layer(), torch.randn(3, 5, 6)
+    for is_inference, density in ((True, 0.9), (False, 0.9), (True, 0.2), (False, 0.4)):
+        other = sparse_layer(density=density)
+        with torch.inference_mode(is_inference):
+            layer.load_state_dict(other.state_dict())
+        assert_same_state(layer, other.state_dict())
+        layer(x).sum().backward()
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("density", [0.1, 0.9])
+def test_an_optimizers_state_from_another_pattern_is_refused(optimizer, fused, density):
+    def stepped(layer, stepper=None):
+        momentum = {"momentum": 0.9} if optimizer is torch.optim.SGD else {}
+        stepper = stepper or optimizer(layer.parameters(), lr=0.1, fused=fused, **momentum)
+        stepper.zero_grad()
+        layer(torch.ones(3, 5, 6)).sum().backward()
+        stepper.step()
+        return stepper
+
+    layer, other = sparse_layer(), sparse_layer(density=density)
+    stale, fitting = stepped(layer), stepped(other)
+    layer.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match="make a new optimizer, or load its state too"):
+        stepped(layer, stale)
+    assert_same_state(layer, other.state_dict())
+    stale.load_state_dict(copy.deepcopy(fitting.state_dict()))
+    stepped(layer, stale), stepped(other, fitting)
+    assert_same_state(layer, other.state_dict())
+
+
 def test_loading_into_a_module_on_the_meta_device():
     layer, x = sparse_layer(), torch.randn(3, 5, 6)
     skeleton = sparse_layer().to("meta")
@@ -96,6 +166,8 @@ def test_loading_into_a_module_on_the_meta_device():
         ("weight.plain_indices", lambda t: t + 100, "plain_indices"),
         ("weight.compressed_indices", lambda t: t.flip(0), "compressed_indices"),
         ("bias", lambda t: t[1:], "bias of shape"),
+        ("bias", lambda t: t.to("meta"), "got a meta tensor"),
+        ("weight.values", lambda t: t.to("meta"), "on meta"),
     ],
 )
 def test_a_bad_state_leaves_the_module_as_it_was(key, change, message):
@@ -105,6 +177,16 @@ def test_a_bad_state_leaves_the_module_as_it_was(key, change, message):
     if change:
         state[key] = change(old)
     with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state)
+    assert_same_state(layer, before)
+
+
+def test_meta_arrays_leave_the_module_as_it_was():
+    layer, state = sparse_layer(), sparse_layer(density=0.8).state_dict()
+    before = copy.deepcopy(layer.state_dict())
+    for key in ("compressed_indices", "plain_indices", "values"):
+        state[f"weight.{key}"] = state[f"weight.{key}"].to("meta")
+    with pytest.raises(RuntimeError, match="got a meta tensor"):
         layer.load_state_dict(state)
     assert_same_state(layer, before)
 

@@ -103,6 +103,15 @@ def test_reshape_and_conversion_agree_with_scipy(case):
         assert np.array_equal(getattr(actual, array), getattr(expected, array))
 
 
+@pytest.mark.parametrize("name", ["coo", *LAYOUTS])
+def test_a_default_device_does_not_matter(name):
+    m = example(name)
+    m.has_canonical_format = False
+    with torch.device("meta"):
+        s = tse.from_scipy(m)
+    assert_equal(s, m)
+
+
 def test_what_scipy_cannot_take():
     with pytest.raises(TypeError, match="from_scipy: expected a SciPy sparse array, got ndarray"):
         tse.from_scipy(np.eye(2))

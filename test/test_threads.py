@@ -7,7 +7,7 @@ from oracle import BSC, BSR, CSR
 
 
 def test_calls_from_several_python_threads_at_once():
-    """They share a pattern, and so its kept transpose, while others come and go."""
+    """They share a pattern, and so its owner, while others come and go."""
     shared = tse.to_ragged(torch.randn(4, 96, 96).relu(), CSR)
 
     def work(seed):

@@ -174,7 +174,7 @@ def test_known_values(device):
 def test_a_coo_tensor_as_an_argument(device):
     s, x = torch.tensor(M).to_sparse(), torch.ones(4)
     assert func.grad(lambda x, s: tse.matmul(s, x).sum())(x, s).tolist() == [1, 5, 5, 4]
-    with pytest.raises(RuntimeError, match="matmul: .*use a RaggedSparse"):
+    with pytest.raises(RuntimeError, match=r"matmul: .*use a RaggedSparse"):
         func.grad(lambda s: tse.matmul(s, x).sum())(s)
 
 
@@ -187,11 +187,11 @@ def test_the_pattern_of_a_strided_tensor_follows_its_primal(device):
 
 def test_what_cannot_be_transformed_says_so(device):
     x = torch.tensor([M, M])
-    with pytest.raises(RuntimeError, match="to_ragged: vmap cannot .* mask"):
+    with pytest.raises(RuntimeError, match=r"to_ragged: vmap cannot .* mask"):
         func.vmap(lambda x: tse.to_ragged(x, CSR).values)(x)
-    with pytest.raises(RuntimeError, match="to_sparse_csr: .*use a RaggedSparse"):
+    with pytest.raises(RuntimeError, match=r"to_sparse_csr: .*use a RaggedSparse"):
         func.grad(lambda x: tse.to_dense(tse.to_sparse_csr(x)).sum())(x)
-    with pytest.raises(RuntimeError, match="from_triplets: .*not over indices"):
+    with pytest.raises(RuntimeError, match=r"from_triplets: .*not over indices"):
         func.vmap(lambda i: tse.RaggedSparse.from_triplets(x[0, 0], i, (4, 4)).values)(
             torch.zeros(3, 2, 4, dtype=torch.int64)
         )

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+import oracle
 import torch_sparse_ext as tse
 from calls import as_leaf, convert
 from oracle import BLOCKED, COMPRESSED, COO, CSR
@@ -19,6 +20,13 @@ def forward_and_backward(function, *leaves):
         out = out.values if isinstance(out, tse.RaggedSparse) else out
         return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
 
+    def change_inputs():
+        """In place, for the replay of a graph."""
+        with torch.no_grad():
+            for leaf in leaves:
+                (leaf if leaf.layout == torch.strided else oracle.values_of(leaf)).mul_(-1.5)
+
+    call.change_inputs = change_inputs
     return call
 
 

@@ -37,10 +37,21 @@ def integer(name: str, argument: str, value: Any) -> int:
     return operator.index(value)
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
 def integers(name: str, argument: str, value: Any) -> list[int]:
     """One integer, or a sequence or array of them."""
-    is_sequence = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
-    return [integer(name, argument, each) for each in (value if is_sequence else [value])]
+    return [integer(name, argument, each) for each in (value if _is_sequence(value) else [value])]
+
+
+def block_sides(name: str, blocksize: Any) -> list[int] | None:
+    """One integer stands for both sides."""
+    if blocksize is None:
+        return None
+    sides = integers(name, "blocksize", blocksize)
+    return sides if _is_sequence(blocksize) else sides * 2
 
 
 def tensor_of(array: Any) -> Tensor:

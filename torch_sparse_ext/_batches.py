@@ -2,15 +2,13 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import _private
-from ._arguments import run
+from ._arguments import integer, run
 from ._formats import Format
 from ._library import ops
 from ._protocols import refuse
@@ -28,18 +26,31 @@ def _lines_per_item(format: Format) -> int:
     return math.prod(format.batch_shape[1:]) * format.lines
 
 
+def _check_rising(offsets: Sequence[int]) -> None:
+    for before, after in itertools.pairwise(offsets):
+        _private.require(
+            before <= after, f"sparse_ext::{_NAME}: compressed_indices must rise from 0 to the NSE"
+        )
+
+
+def _clamped(bound: Any, size: int) -> int:
+    """As `slice.indices` would, but a symbolic size stays so."""
+    place = integer(_NAME, "a slice's bound", bound)
+    return max(place + size, 0) if place < 0 else min(place, size)
+
+
 def _bounds(index: Any, size: int) -> tuple[int, int]:
     if isinstance(index, slice):
-        start, stop, step = index.indices(size)
-        if step != 1:
-            raise _bad_subscript("a slice with step 1", step)
-        return start, max(start, stop)
+        if index.step is not None and index.step != 1:
+            raise _bad_subscript("a slice with step 1", index.step)
+        start = 0 if index.start is None else _clamped(index.start, size)
+        return start, size if index.stop is None else max(start, _clamped(index.stop, size))
     is_bool = isinstance(index, bool) or "bool" in str(getattr(index, "dtype", ""))
     if is_bool or getattr(index, "ndim", 0) > 0:
         refuse("an index that is an array or a bool", "an int, a slice, or to_dense()")
-    if not hasattr(index, "__index__"):
+    if not isinstance(index, int) and not hasattr(index, "__index__"):
         raise _bad_subscript("an int or a slice", type(index).__name__)
-    place = operator.index(index)
+    place = integer(_NAME, "an index", index)
     if not -size <= place < size:
         raise _bad_subscript(f"an index in the range [{-size}, {size - 1}]", place)
     start = place + size if place < 0 else place
@@ -56,11 +67,7 @@ def part(arrays: Arrays, format: Format, index: Any) -> tuple[Arrays, Sequence[i
     first, last = run(
         _NAME, ops._read_offsets.default, compressed, start * lines, stop * lines
     ).tolist()
-    if not torch.compiler.is_compiling() and not 0 <= first <= last <= values.shape[0]:
-        run(_NAME, ops._check_pattern.default, [compressed, plain], format.encode())
-    _private.assume(first >= 0)
-    _private.assume(first <= last)
-    _private.assume(last <= values.shape[0])
+    _check_rising([0, first, last, values.shape[0]])
     selected = (
         compressed[start * lines : stop * lines + 1] - first,
         plain.narrow(0, first, last - first),
@@ -77,11 +84,11 @@ def items(arrays: Arrays, format: Format) -> list[Arrays]:
     count, lines = format.shape[0], _lines_per_item(format)
     if count == 0 or lines == 0:
         return [part(arrays, format, index)[0] for index in range(count)]
-    run(_NAME, ops._check_pattern.default, [compressed, plain], format.encode())
-    starts = ops._read_offsets.default(compressed, 0, count * lines, lines).tolist()
+    starts = run(_NAME, ops._read_offsets.default, compressed, 0, count * lines, lines).tolist()
+    _check_rising([0, *starts, values.shape[0]])
+    _check_rising([starts[0], 0])
+    _check_rising([values.shape[0], starts[-1]])
     sizes = [stop - start for start, stop in itertools.pairwise(starts)]
-    for size in sizes:
-        _private.assume(size >= 0)
     offsets = compressed.unfold(0, lines + 1, lines)
     offsets = offsets - offsets[:, :1]
     return list(zip(offsets.unbind(), plain.split(sizes), values.split(sizes), strict=True))

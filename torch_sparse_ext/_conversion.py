@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import index_tensors, run
+from ._arguments import block_sides, index_tensors, run
 from ._formats import TRANSPOSED, Blocksize
 from ._front import Sparse, call
 from ._library import ops
@@ -27,10 +27,11 @@ __all__ = [
 def _to_torch(
     name: str, layout: torch.layout, x: Sparse, *blocksize: Blocksize, **options: Any
 ) -> Tensor:
+    sides = [block_sides(name, each) for each in blocksize]
     if not isinstance(x, RaggedSparse):
-        return call(name, x, *blocksize, **options)
+        return call(name, x, *sides, **options)
     rest = (options.get(key) for key in ("dense_dim", "nse", "index_dtype"))
-    return x._call(name, ops._ragged.to_torch, layout, blocksize[0] if blocksize else None, *rest)
+    return x._call(name, ops._ragged.to_torch, layout, sides[0] if sides else None, *rest)
 
 
 def to_sparse_csr(
@@ -125,7 +126,7 @@ def ragged_from(
     index_dtype: torch.dtype | None = None,
 ) -> RaggedSparse:
     """`to_ragged` on behalf of the function `name`."""
-    options = layout, blocksize, dense_dim, mask, index_dtype
+    options = layout, block_sides(name, blocksize), dense_dim, mask, index_dtype
     if isinstance(x, RaggedSparse):
         return x._call(name, ops._ragged.to_ragged, *options, layout=layout)
     return RaggedSparse._from_operator(run(name, ops._ragged.from_tensor, x, *options), layout)
@@ -148,10 +149,10 @@ def from_triplets(
 ) -> Tensor:
     """A sparse tensor from values and their coordinates, in any order. Repeats add up.
 
-    `indices` is an (ndim, n) tensor, or a vector for each dimension; lists and NumPy arrays will do.
-    A COO result is uncoalesced, and a compressed batch is padded.
+    `indices` is an (ndim, n) tensor, or a vector for each dimension; lists and NumPy arrays will
+    do. A COO result is uncoalesced, and a compressed batch is padded.
     """
-    arguments = values, index_tensors("from_triplets", indices, values), size
-    return run(
-        "from_triplets", ops.from_triplets.sequence, *arguments, layout=layout, blocksize=blocksize
-    )
+    name = "from_triplets"
+    arguments = values, index_tensors(name, indices, values), size
+    options = {"layout": layout, "blocksize": block_sides(name, blocksize)}
+    return run(name, ops.from_triplets.sequence, *arguments, **options)

@@ -4,6 +4,7 @@ test/test_private_api.py fails if torch changes what it relies on.
 
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -15,9 +16,6 @@ from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The only way to state a fact about a size that depends on data.
-assume = torch._check
-
 # Where torch.func takes a composite operator apart, before it wraps or maps any argument.
 COMPOSITE_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode")
 
@@ -28,7 +26,7 @@ def register_pytree(
     context_of: Callable[[Any], Any],
     build: Callable[[list[Any], Any], Any],
 ) -> None:
-    """The public way takes only dataclasses, whose fields would have to be checked to rebuild one."""
+    """The public way takes only dataclasses, and would rebuild one through its checks."""
     _pytree.register_pytree_node(
         kind,
         lambda node: ([getattr(node, name) for name in names], context_of(node)),
@@ -62,6 +60,14 @@ def is_transformed(tensor: Any) -> bool:
     )
 
 
+def require(condition: bool, message: str) -> None:
+    """The only way to state a fact about sizes that depend on data, when they are traced."""
+    if torch.compiler.is_compiling():
+        torch._check(condition)
+    elif not condition:
+        raise RuntimeError(message)
+
+
 def require_equal(a: Tensor, b: Tensor, message: str) -> None:
     """A check that can be traced, and for which the host does not wait."""
     if a.shape != b.shape:
@@ -72,7 +78,7 @@ def require_equal(a: Tensor, b: Tensor, message: str) -> None:
 
 
 class Module(torch.nn.Module):
-    """Lets a module wrap its own loading and conversion. torch's hooks come only before or after."""
+    """Lets a module wrap its own loading and conversion, where torch's hooks cannot."""
 
     def _load(
         self, state: dict[str, Any], prefix: str, assign: bool, load: Callable[[], bool]
@@ -101,6 +107,12 @@ def _run_by_dynamo(function: F) -> F:
     """Like `torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@_run_by_dynamo
+def warn(message: str) -> None:
+    """Under torch.compile it warns while tracing, where `warnings.warn` would break the graph."""
+    warnings.warn(message, stacklevel=3)
 
 
 _patches: list[Any] = []
@@ -137,8 +149,8 @@ def let_sizes_vary(module: torch.nn.Module, *names: str) -> None:
         _restore_settings()
 
 
-# Dynamo sends `a @ b` to __torch_function__. Where `a` is no tensor it swaps the operands, and looks
-# up the reflected method in a table that lacks `@`, so it would compute `b @ a`.
+# Dynamo sends `a @ b` to __torch_function__. Where `a` is no tensor it swaps the operands, and
+# looks up the reflected method in a table that lacks `@`, so it would compute `b @ a`.
 _TABLE_MODULE = "torch._dynamo.variables.builtin"
 _is_table_complete = False
 

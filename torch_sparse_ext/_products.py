@@ -27,6 +27,14 @@ def masked_matmul(x: Tensor, y: Tensor, mask: S, *, scale: complex = 1.0, fill: 
     batches broadcast. torch's sparse tensors cannot carry what torch.func or forward mode attach to
     `x` or `y`, so there the result is a RaggedSparse.
     """
+    if isinstance(mask, (Tensor, RaggedSparse)) and mask.dtype != torch.bool and fill != 0:
+        # The operator's own warning would go to stderr, past Python's filters.
+        _private.warn(
+            "sparse_ext::masked_matmul: fill has no effect, because the mask's dtype is "
+            f"{mask.dtype} and not bool. Every stored position gets the product, also the zeros "
+            "that fill a block or pad a batch."
+        )
+        fill = 0
     pattern: Sparse = mask
     is_torchs = isinstance(mask, Tensor) and mask.layout != torch.strided
     if is_torchs and (_private.is_transformed(x) or _private.is_transformed(y)):

@@ -17,6 +17,12 @@ class Refusals:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("conversion to a NumPy array", "to_dense() or to_scipy()")
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """torch.tensor tries this before it takes an object for a nested list."""
+        refuse("conversion to a strided array", "to_dense()")
+
+    __dlpack_device__ = __dlpack__
+
     def __bool__(self) -> NoReturn:
         refuse("a truth value", "`is None`, or values.any()")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _batches, _private, _stored
-from ._arguments import index_tensors, integers, run
+from ._arguments import block_sides, index_tensors, integers, run
 from ._batches import Arrays
 from ._formats import BLOCKED, LAYOUTS, TRANSPOSED, Blocksize, Format
 from ._library import ops
@@ -74,7 +74,13 @@ class RaggedSparse(Refusals):
     ) -> "RaggedSparse":
         """Like `torch_sparse_ext.from_triplets`: any order, and repeats add up."""
         name = "RaggedSparse.from_triplets"
-        arguments = values, index_tensors(name, indices, values), size, layout, blocksize
+        arguments = (
+            values,
+            index_tensors(name, indices, values),
+            size,
+            layout,
+            block_sides(name, blocksize),
+        )
         return RaggedSparse._from_operator(run(name, ops._ragged.from_triplets, *arguments), layout)
 
     def _arguments(self) -> tuple[Tensor, Tensor, Tensor, torch.Size, torch.layout]:
@@ -184,7 +190,8 @@ class RaggedSparse(Refusals):
         leading = 3 if self.layout in BLOCKED else 1
         if not isinstance(values, Tensor):
             raise TypeError(
-                f"sparse_ext::with_values: expected values to be a tensor, got {type(values).__name__}"
+                "sparse_ext::with_values: expected values to be a tensor, "
+                f"got {type(values).__name__}"
             )
         if values.shape[:leading] != self.values.shape[:leading]:
             raise RuntimeError(
@@ -222,6 +229,7 @@ class RaggedSparse(Refusals):
     ) -> Any:
         """Like `torch_sparse_ext.reshape`. The shape is a sequence, or its sizes one by one."""
         sizes = integers("reshape", "shape", shape[0] if len(shape) == 1 else shape)
+        blocksize = block_sides("reshape", blocksize)
         if layout == torch.sparse_coo:
             return self._call("reshape", ops._ragged.reshape_to_coo, sizes, blocksize, dense_dim)
         return self._call(
@@ -231,7 +239,8 @@ class RaggedSparse(Refusals):
     def _multiply(self, other: Any, is_left: bool, name: str = "matmul") -> Tensor:
         if isinstance(other, RaggedSparse):
             raise RuntimeError(
-                f"sparse_ext::{name}: expected one sparse and one strided operand, got two sparse ones"
+                f"sparse_ext::{name}: expected one sparse and one strided operand, "
+                "got two sparse ones"
             )
         return run(name, ops._ragged.matmul, *self._arguments(), other, is_left)
 

@@ -41,8 +41,10 @@ def _is_sorted(arrays: list[Tensor], shape: Sequence[int], layout: torch.layout)
 
 
 def _arrays_to_lend(s: Sparse, layout: torch.layout) -> list[Tensor]:
-    """Arrays that SciPy may change in place: those of a torch tensor, if no other tensor has them and
-    eliminate_zeros() would move nothing, and else copies.
+    """Arrays that SciPy may change in place.
+
+    They are a torch tensor's own, which no result of ours shares, if eliminate_zeros() would move
+    nothing. Otherwise they are copies.
     """
     if isinstance(s, Tensor) and s.is_cpu and s.layout == layout:
         is_csc = layout == torch.sparse_csc
@@ -82,7 +84,13 @@ def from_scipy(m: Any) -> Tensor:
 
     def tensor(arrays: Any) -> Tensor:
         return torch.sparse_compressed_tensor(
-            *arrays, size=m.shape, layout=layout, device="cpu", check_invariants=False
+            arrays[0],
+            arrays[1],
+            arrays[2],
+            m.shape,
+            layout=layout,
+            device="cpu",
+            check_invariants=False,
         )
 
     arrays = _shared_or_copied([compressed, plain, values], given, torch.clone)

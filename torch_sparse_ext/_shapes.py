@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import integer, integers, run
+from ._arguments import block_sides, integer, integers, run
 from ._conversion import ragged_from, ragged_like
 from ._formats import Blocksize
 from ._front import S, Sparse, call, shape_of
@@ -41,6 +41,7 @@ def reshape(
     """
     if isinstance(s, RaggedSparse):
         return s.reshape(shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
+    blocksize = block_sides("reshape", blocksize)
     return call("reshape", s, shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
 
 
@@ -128,7 +129,7 @@ def unsqueeze(input: S, dim: int) -> S:
 def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
     """A batch of sparse tensors of one shape and any NSEs. It works as a DataLoader's collate_fn.
 
-    The first gives the layout and the block size; COO gives CSR. Vectors become the rows of a matrix.
+    The first gives the layout and the block size; COO gives CSR. Vectors become a matrix's rows.
     """
     parts: list[RaggedSparse] = []
     for matrix in matrices:

@@ -125,6 +125,7 @@ class SparseWeight(_private.Module):
     def _take_pattern(self, source: "SparseWeight") -> None:
         if not self._has_pattern_of(source._ragged()):
             self._set_pattern(source, self.plain_indices.device)
+            self._update_handed_out()
 
     def _settle(self) -> None:
         """After any change of the buffers, which are all our own."""
@@ -134,6 +135,8 @@ class SparseWeight(_private.Module):
             self.register_buffer("format", self._header.clone())
         self._checked_format, self._checked_version = self.format, _private.version_of(self.format)
         ops._own_pattern.default(self.compressed_indices, self.plain_indices)
+
+    def _update_handed_out(self) -> None:
         weight = self._handed_out()
         if weight is not None and weight.values is self.values:
             weight._assign(self._arrays(), self.shape, self.layout)
@@ -158,6 +161,7 @@ class SparseWeight(_private.Module):
 
         apply(keeping_integers)
         self._settle()
+        self._update_handed_out()
 
     def _checked(self, state: dict[str, Any], prefix: str, assign: bool) -> RaggedSparse | None:
         """What `state` holds for this module, if anything. Raises if it cannot be loaded."""
@@ -207,6 +211,7 @@ class SparseWeight(_private.Module):
             self._set_pattern(loaded, loaded.device)
         else:
             self._settle()
+        self._update_handed_out()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key not in _UNSAVED}

@@ -1,0 +1,98 @@
+"""What the library relies on in torch's internals, which two files hold.
+
+The rest is tested where it is used: derivatives, wrappers and vmap in test_transforms.py, notes and
+version counters in test_ownership.py, a gradient's receiver in test_gradients.py, the sizes of
+modules in test_compile.py, and their loading in test_saving.py.
+"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_sparse_ext as tse
+from devices import ROOT
+from layers import sparse_layer
+from oracle import CSR
+
+
+@pytest.mark.parametrize(
+    ("folder", "glob", "internals", "holder"),
+    [
+        (
+            "csrc",
+            "*.[ch]*",
+            r"unsafeGetTensorImpl|torch/csrc/|functorch|at::detail|Tensor(Impl|Hooks)|_fw_|at::_\w|[.>]_[a-z]\w*\(",
+            "private_api",
+        ),
+        (
+            "torch_sparse_ext",
+            "*.py",
+            r"torch(\.\w+)*\._[a-z]|torch\._C|torch[\w.]* import _"
+            r"|\._(version|indices|values|apply|buffers)\b|_load_from",
+            "_private",
+        ),
+    ],
+)
+def test_one_file_holds_them(folder, glob, internals, holder):
+    users = {
+        path.stem for path in (ROOT / folder).rglob(glob) if re.search(internals, path.read_text())
+    }
+    assert users == {holder}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("first", ["", "import torch._dynamo"])
+def test_dynamos_table_is_completed_whenever_it_is_imported(first):
+    program = f"""
+import sys, torch
+{first}
+import torch_sparse_ext as tse
+assert ("torch._dynamo" in sys.modules) == {bool(first)}
+r, x = tse.to_ragged(torch.ones(2, 2).tril(), torch.sparse_csr), torch.eye(2).flip(0)
+assert torch.compile(lambda: r @ x, backend="eager", fullgraph=True)().tolist() == [[0, 1], [1, 1]]
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@pytest.mark.integration
+def test_compiled_autograd():
+    torch.compiler.reset()
+    layer = sparse_layer((8, 6), CSR)
+
+    def gradients(backward, tokens):
+        layer.zero_grad()
+        x = torch.linspace(-1, 1, tokens * 6).view(tokens, 6).requires_grad_()
+        weight = tse.softmax(tse.to_ragged(layer.weight(), torch.sparse_csc))
+        backward((layer(x) * (x @ weight.mT)).sum())
+        return [x.grad, *(parameter.grad for parameter in layer.parameters())]
+
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
+        for tokens in (3, 3, 5):
+            assert_close(gradients(compiled, tokens), gradients(torch.Tensor.backward, tokens))
+    assert torch._dynamo.utils.counters["compiled_autograd"]["captures"] > 0
+
+
+def test_a_long_chain_of_steps_is_freed_without_recursion():
+    r, x = tse.to_ragged(torch.eye(1), CSR), torch.ones(1, 1, requires_grad=True)
+    out = x
+    for _ in range(50_000):
+        out = r @ out
+    assert torch.autograd.grad(out, x)[0].item() == 1
+    del out
+
+
+def test_saved_tensor_hooks_see_values_but_not_indices():
+    layer, seen = sparse_layer(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t.dtype) or t, lambda t: t):
+        layer(torch.randn(3, 5, 6)).sum().backward()
+        torch.ones(1, dtype=torch.float64, requires_grad=True).sin()
+    assert set(seen) == {torch.float32, torch.float64}
+
+
+def test_large_results_come_from_our_allocator():
+    assert tse.to_dense(tse.to_ragged(torch.eye(1024), CSR)).data_ptr() % 2**21 == 0

@@ -1,0 +1,242 @@
+"""Random sequences of calls over several live tensors and a module, beside a dense model of each.
+
+Values are small integers and stay so, which makes every comparison exact.
+"""
+
+import copy
+import io
+from dataclasses import dataclass
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import oracle
+import torch_sparse_ext as tse
+from calls import as_leaf, convert, gradient_as_dense
+from oracle import BLOCKED, COMPRESSED, COO, CSR, dense_of, stored_in
+from strategies import KINDS, Case, random_values
+
+SHAPES = [(4, 6), (6, 4), (2, 2, 6), (2, 6, 2), (1, 4, 6), (2, 12)]
+WEIGHT = (4, 6)
+
+places = st.integers(0, 99)
+seeds = st.integers(0, 99)
+kinds = st.sampled_from(KINDS)
+
+
+def built(kind, shape, seed, density=0.4):
+    layout, ragged = kind
+    blocksize = (2, 2) if layout in BLOCKED else None
+    return Case(layout, tuple(shape), (), blocksize, ragged, seed=seed, density=density).build()
+
+
+def reloaded(thing):
+    file = io.BytesIO()
+    torch.save(thing, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def memory_of(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+@dataclass
+class Live:
+    sparse: object
+    dense: torch.Tensor
+
+    @property
+    def is_ragged(self):
+        return isinstance(self.sparse, tse.RaggedSparse)
+
+    def shares(self, values):
+        return memory_of(oracle.values_of(self.sparse)) == memory_of(values)
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(kind=kinds, layout=st.sampled_from(COMPRESSED), seed=seeds)
+    def start(self, kind, layout, seed):
+        self.live = []
+        self.make(kind, WEIGHT, seed)
+        self.layer = tse.nn.SparseLinear(built((layout, True), WEIGHT, seed + 1))
+        self.weight = dense_of(self.layer.weight().detach())
+
+    def pick(self, place):
+        return self.live[place % len(self.live)]
+
+    def keep(self, sparse, dense):
+        self.live = [*self.live[-5:], Live(sparse, dense.clone())]
+
+    def follow(self, values, change):
+        """Whatever has the memory of `values` is a view, and changed with them."""
+        for each in self.live:
+            if each.shares(values):
+                each.dense = change(each.dense)
+        if memory_of(self.layer.weight.values) == memory_of(values):
+            self.weight = change(self.weight)
+
+    @rule(kind=kinds, shape=st.sampled_from(SHAPES), seed=seeds)
+    def make(self, kind, shape, seed):
+        s = built(kind, shape, seed)
+        self.keep(s, dense_of(s))
+
+    @rule(place=places, kind=kinds, through_dense=st.booleans())
+    def convert(self, place, kind, through_dense):
+        source, (layout, ragged) = self.pick(place), kind
+        x = source.dense if through_dense else source.sparse
+        self.keep(convert(x, layout, 2 if layout in BLOCKED else None, ragged), source.dense)
+
+    @rule(place=places, shape=st.sampled_from(SHAPES))
+    def reshape(self, place, shape):
+        source = self.pick(place)
+        self.keep(tse.reshape(source.sparse, shape), source.dense.reshape(shape))
+
+    @rule(place=places, is_view=st.booleans())
+    def transpose(self, place, is_view):
+        source = self.pick(place)
+        s = source.sparse
+        self.keep(
+            s.mT if is_view and source.is_ragged else tse.transpose(s, -1, -2), source.dense.mT
+        )
+
+    @rule(place=places, index=st.sampled_from([0, 1]), iterates=st.booleans())
+    def stack_and_take(self, place, index, iterates):
+        source = self.pick(place)
+        batch = tse.stack([source.sparse, source.sparse])
+        self.keep(list(batch)[index] if iterates else batch[index], source.dense)
+
+    @rule(place=places, how=st.sampled_from(["clone", "detach", "reload", "negate", "scipy"]))
+    def duplicate(self, place, how):
+        source = self.pick(place)
+        s = source.sparse
+        if how == "negate" and source.is_ragged:
+            self.keep(s.with_values(-s.values), -source.dense)
+        elif how == "scipy":
+            tse.to_scipy(s).eliminate_zeros()
+        elif source.is_ragged:
+            self.keep(
+                reloaded(s) if how == "reload" else getattr(s, how.replace("negate", "clone"))(),
+                source.dense,
+            )
+
+    @rule(place=places)
+    def negate_values_in_place(self, place):
+        values = oracle.values_of(self.pick(place).sparse)
+        torch.empty(0, dtype=values.dtype).set_(values.untyped_storage()).neg_()
+        self.follow(values, torch.neg)
+
+    @rule(place=places, seed=seeds, empties=st.booleans())
+    def change_a_torch_tensor_in_place(self, place, seed, empties):
+        target = self.pick(place)
+        s = target.sparse
+        if target.is_ragged or not (s.layout == COO or (s.layout == CSR and s.dim() == 2)):
+            return
+        other = built((s.layout, False), s.shape, seed)
+        target.dense = target.dense * 0 if empties else target.dense + dense_of(other)
+        s.zero_() if empties else s.add_(other)
+
+    @rule(place=places, seed=seeds, through_data=st.booleans())
+    def rewrite_indices_in_place(self, place, seed, through_data):
+        """Of a copy that has been multiplied, so that its owner has something to forget."""
+        source = self.pick(place)
+        r = tse.to_ragged(source.sparse, CSR).clone()
+        for step in range(2):
+            self.keep(r, dense_of(r))
+            self.multiply(len(self.live) - 1, seed, True)
+            self.live.pop()
+            if step == 0:
+                moved = tse.to_ragged(stored_in(r).roll(1, -1), CSR).plain_indices
+                (r.plain_indices.data if through_data else r.plain_indices).copy_(moved)
+        self.keep(r, dense_of(r))
+
+    @rule(place=places, seed=seeds, shares_operand=st.booleans())
+    def multiply(self, place, seed, shares_operand):
+        source = self.pick(place)
+        torch.manual_seed(seed)
+        *batch, rows, columns = source.dense.shape
+        batch = () if shares_operand else batch
+        x, y = (
+            random_values((*batch, n, 3), torch.float64, exact=True).requires_grad_()
+            for n in (rows, columns)
+        )
+        s, leaf = as_leaf(source.sparse)
+        dense, stored = source.dense.clone().requires_grad_(), stored_in(source.sparse)
+        ours = (
+            tse.matmul(s, y) * x,
+            tse.matmul(x.mT, s).square(),
+            tse.to_dense(tse.masked_matmul(x, y.mT, s)),
+        )
+        theirs = (dense @ y) * x, (x.mT @ dense).square(), (x @ y.mT) * stored
+        grads, expected = (
+            torch.autograd.grad(sum(out.sum() for out in outputs), (first, x, y))
+            for outputs, first in ((ours, leaf), (theirs, dense))
+        )
+        torch.testing.assert_close((ours, grads[1:]), (theirs, expected[1:]), rtol=0, atol=0)
+        oracle.assert_same(gradient_as_dense(s, grads[0]), expected[0] * stored)
+
+    @rule(seed=seeds)
+    def train(self, seed):
+        torch.manual_seed(seed)
+        x = random_values((3, 6), torch.float64, exact=True).requires_grad_()
+        grad = random_values((3, 4), torch.float64, exact=True)
+        self.layer.zero_grad()
+        self.layer(x).backward(grad)
+        oracle.assert_same(x.grad, grad @ self.weight)
+        torch.optim.SGD(self.layer.parameters(), lr=1).step()
+        self.weight = self.weight - grad.mT @ x.detach() * stored_in(self.layer.weight().detach())
+        self.reread_views_of_the_layer()
+
+    def reread_views_of_the_layer(self):
+        """Each must hold the same numbers as the layer."""
+        for each in self.live:
+            if each.shares(self.layer.weight.values):
+                each.dense = dense_of(each.sparse)
+                oracle.assert_same(each.dense.flatten().sort()[0], self.weight.flatten().sort()[0])
+
+    @rule()
+    def take_the_weight(self):
+        self.keep(self.layer.weight().detach(), self.weight)
+
+    @precondition(lambda self: any(each.dense.shape == WEIGHT for each in self.live))
+    @rule(
+        place=places,
+        layout=st.sampled_from(COMPRESSED),
+        assign=st.booleans(),
+        inference=st.booleans(),
+    )
+    def load(self, place, layout, assign, inference):
+        fitting = [each for each in self.live if each.dense.shape == WEIGHT]
+        source = fitting[place % len(fitting)]
+        r = tse.to_ragged(source.sparse, layout, 2 if layout in BLOCKED else None)
+        state = tse.nn.SparseLinear(r).state_dict()
+        self.weight = source.dense.clone()
+        with torch.inference_mode(inference and not assign):
+            self.layer.load_state_dict(state, assign=assign)
+        self.reread_views_of_the_layer()
+
+    @rule(how=st.sampled_from([copy.deepcopy, reloaded, lambda layer: layer.float().double()]))
+    def replace_the_layer(self, how):
+        self.layer = how(self.layer)
+
+    @invariant()
+    def each_equals_its_model(self):
+        for each in self.live:
+            oracle.assert_means(each.sparse, each.dense)
+            oracle.assert_same(tse.to_dense(each.sparse), each.dense)
+        oracle.assert_same(self.layer(torch.eye(6).double()).detach(), self.weight.mT)
+
+
+def test_random_sequences(device):
+    examples = max(settings().max_examples // 3, 10)
+    run_state_machine_as_test(
+        Machine, settings=settings(max_examples=examples, stateful_step_count=30)
+    )
