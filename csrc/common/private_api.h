@@ -2,6 +2,7 @@
 // and test/test_private_api.py fails if torch changes what it relies on.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <c10/util/FunctionRef.h>
