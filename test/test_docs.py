@@ -43,7 +43,9 @@ def test_links_and_make_targets_exist(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-").replace(".", "") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+            ]
     for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 

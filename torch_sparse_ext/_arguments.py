@@ -37,21 +37,20 @@ def integer(name: str, argument: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
 def integers(name: str, argument: str, value: Any) -> list[int]:
     """One integer, or a sequence or array of them."""
-    return [integer(name, argument, each) for each in (value if _is_sequence(value) else [value])]
+    return [integer(name, argument, each) for each in (value if is_sequence(value) else [value])]
 
 
-def block_sides(name: str, blocksize: Any) -> list[int] | None:
-    """One integer stands for both sides."""
-    if blocksize is None:
-        return None
-    sides = integers(name, "blocksize", blocksize)
-    return sides if _is_sequence(blocksize) else sides * 2
+def block_sides(blocksize: Any) -> Any:
+    """Operators take one of Python's integers for both sides, but not one of NumPy's."""
+    if blocksize is None or isinstance(blocksize, (int, tuple, list)) or is_sequence(blocksize):
+        return blocksize
+    return (blocksize, blocksize)
 
 
 def tensor_of(array: Any) -> Tensor:
@@ -66,6 +65,8 @@ def tensor_of(array: Any) -> Tensor:
 
 def index_tensors(name: str, indices: Any, values: Any) -> list[Tensor]:
     """Triplet indices as an (ndim, n) tensor or a vector for each dimension, in a list."""
+    if isinstance(indices, Tensor):
+        return [indices]
 
     def converted(index: Any) -> Tensor:
         if isinstance(index, Tensor):

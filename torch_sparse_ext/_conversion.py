@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import block_sides, index_tensors, run
-from ._formats import TRANSPOSED, Blocksize
+from ._formats import BLOCKED, TRANSPOSED, Blocksize
 from ._front import Sparse, call
 from ._library import ops
 from ._ragged import RaggedSparse
@@ -24,14 +24,21 @@ __all__ = [
 ]
 
 
-def _to_torch(
-    name: str, layout: torch.layout, x: Sparse, *blocksize: Blocksize, **options: Any
+def _to_compressed(
+    name: str,
+    layout: torch.layout,
+    x: Sparse,
+    blocksize: Any,
+    dense_dim: Any,
+    nse: Any,
+    index_dtype: Any,
 ) -> Tensor:
-    sides = [block_sides(name, each) for each in blocksize]
-    if not isinstance(x, RaggedSparse):
-        return call(name, x, *sides, **options)
-    rest = (options.get(key) for key in ("dense_dim", "nse", "index_dtype"))
-    return x._call(name, ops._ragged.to_torch, layout, sides[0] if sides else None, *rest)
+    sides = block_sides(blocksize)
+    if isinstance(x, RaggedSparse):
+        return x._call(name, ops._ragged.to_torch, layout, sides, dense_dim, nse, index_dtype)
+    arguments = (x, sides) if layout in BLOCKED else (x,)
+    operator = getattr(ops, name).default
+    return run(name, operator, *arguments, dense_dim=dense_dim, nse=nse, index_dtype=index_dtype)
 
 
 def to_sparse_csr(
@@ -47,8 +54,7 @@ def to_sparse_csr(
     flows through them to `x`, but later operators cannot tell them from stored zeros: `softmax`
     counts them, for one. `to_ragged` does not pad.
     """
-    options = {"dense_dim": dense_dim, "nse": nse, "index_dtype": index_dtype}
-    return _to_torch("to_sparse_csr", torch.sparse_csr, x, **options)
+    return _to_compressed("to_sparse_csr", torch.sparse_csr, x, None, dense_dim, nse, index_dtype)
 
 
 def to_sparse_csc(
@@ -59,8 +65,7 @@ def to_sparse_csc(
     index_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Like `to_sparse_csr`, by columns."""
-    options = {"dense_dim": dense_dim, "nse": nse, "index_dtype": index_dtype}
-    return _to_torch("to_sparse_csc", torch.sparse_csc, x, **options)
+    return _to_compressed("to_sparse_csc", torch.sparse_csc, x, None, dense_dim, nse, index_dtype)
 
 
 def to_sparse_bsr(
@@ -72,8 +77,9 @@ def to_sparse_bsr(
     index_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Like `to_sparse_csr`, in blocks. `nse` counts blocks."""
-    options = {"dense_dim": dense_dim, "nse": nse, "index_dtype": index_dtype}
-    return _to_torch("to_sparse_bsr", torch.sparse_bsr, x, blocksize, **options)
+    return _to_compressed(
+        "to_sparse_bsr", torch.sparse_bsr, x, blocksize, dense_dim, nse, index_dtype
+    )
 
 
 def to_sparse_bsc(
@@ -85,13 +91,17 @@ def to_sparse_bsc(
     index_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Like `to_sparse_bsr`, by columns."""
-    options = {"dense_dim": dense_dim, "nse": nse, "index_dtype": index_dtype}
-    return _to_torch("to_sparse_bsc", torch.sparse_bsc, x, blocksize, **options)
+    return _to_compressed(
+        "to_sparse_bsc", torch.sparse_bsc, x, blocksize, dense_dim, nse, index_dtype
+    )
 
 
 def to_sparse_coo(x: Sparse, *, dense_dim: int | None = None) -> Tensor:
     """A coalesced COO tensor from a strided or sparse one."""
-    return _to_torch("to_sparse_coo", torch.sparse_coo, x, dense_dim=dense_dim)
+    if isinstance(x, RaggedSparse):
+        options = torch.sparse_coo, None, dense_dim, None, None
+        return x._call("to_sparse_coo", ops._ragged.to_torch, *options)
+    return call("to_sparse_coo", x, dense_dim=dense_dim)
 
 
 def to_dense(s: Sparse) -> Tensor:
@@ -126,10 +136,10 @@ def ragged_from(
     index_dtype: torch.dtype | None = None,
 ) -> RaggedSparse:
     """`to_ragged` on behalf of the function `name`."""
-    options = layout, block_sides(name, blocksize), dense_dim, mask, index_dtype
+    options = layout, block_sides(blocksize), dense_dim, mask, index_dtype
     if isinstance(x, RaggedSparse):
         return x._call(name, ops._ragged.to_ragged, *options, layout=layout)
-    return RaggedSparse._from_operator(run(name, ops._ragged.from_tensor, x, *options), layout)
+    return RaggedSparse._from_operator(run(name, ops._ragged.from_tensor, x, *options), layout, x)
 
 
 def ragged_like(name: str, s: Sparse) -> RaggedSparse:
@@ -154,5 +164,5 @@ def from_triplets(
     """
     name = "from_triplets"
     arguments = values, index_tensors(name, indices, values), size
-    options = {"layout": layout, "blocksize": block_sides(name, blocksize)}
+    options = {"layout": layout, "blocksize": block_sides(blocksize)}
     return run(name, ops.from_triplets.sequence, *arguments, **options)

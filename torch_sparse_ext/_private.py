@@ -54,7 +54,8 @@ def is_transformed(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and (
         torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         or (
-            tensor.layout == torch.strided
+            torch.autograd.forward_ad._current_level >= 0
+            and tensor.layout == torch.strided
             and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
         )
     )

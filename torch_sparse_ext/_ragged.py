@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _batches, _private, _stored
-from ._arguments import block_sides, index_tensors, integers, run
+from ._arguments import block_sides, index_tensors, integers, is_sequence, run
 from ._batches import Arrays
 from ._formats import BLOCKED, LAYOUTS, TRANSPOSED, Blocksize, Format
 from ._library import ops
@@ -43,8 +43,8 @@ class RaggedSparse(Refusals):
         layout: torch.layout,
     ) -> None:
         arrays = compressed_indices, plain_indices, values
-        checked = run("RaggedSparse", ops._ragged.check, *arrays, shape, layout, True)
-        self._assign(arrays, checked[3].shape, layout)
+        run("RaggedSparse", ops._ragged.check, *arrays, shape, layout, True)
+        self._assign(arrays, integers("RaggedSparse", "shape", shape), layout)
 
     def _assign(self, arrays: Arrays, shape: Sequence[int], layout: torch.layout) -> None:
         self.compressed_indices, self.plain_indices, self.values = arrays
@@ -59,9 +59,12 @@ class RaggedSparse(Refusals):
         return ragged
 
     @staticmethod
-    def _from_operator(result: Sequence[Tensor], layout: torch.layout) -> "RaggedSparse":
-        """An operator gives the three arrays, and a tensor with the shape."""
-        return RaggedSparse._of(result[:3], result[3].shape, layout)
+    def _from_operator(result: Any, layout: torch.layout, input: Any = None) -> "RaggedSparse":
+        """`result` is the three arrays, and a tensor with the shape if that is not the input's."""
+        ragged = object.__new__(RaggedSparse)
+        ragged.compressed_indices, ragged.plain_indices, ragged.values, shaped = result
+        ragged.shape, ragged.layout = (input if shaped is None else shaped).shape, layout
+        return ragged
 
     @staticmethod
     def from_triplets(
@@ -79,7 +82,7 @@ class RaggedSparse(Refusals):
             index_tensors(name, indices, values),
             size,
             layout,
-            block_sides(name, blocksize),
+            block_sides(blocksize),
         )
         return RaggedSparse._from_operator(run(name, ops._ragged.from_triplets, *arguments), layout)
 
@@ -100,7 +103,7 @@ class RaggedSparse(Refusals):
         result = run(name, operator, *self._arguments(), *arguments)
         if isinstance(result, Tensor):
             return result
-        return RaggedSparse._from_operator(result, self.layout if layout is None else layout)
+        return RaggedSparse._from_operator(result, self.layout if layout is None else layout, self)
 
     def _with(self, values: Tensor) -> "RaggedSparse":
         arrays = self.compressed_indices, self.plain_indices, values
@@ -228,8 +231,8 @@ class RaggedSparse(Refusals):
         dense_dim: int | None = None,
     ) -> Any:
         """Like `torch_sparse_ext.reshape`. The shape is a sequence, or its sizes one by one."""
-        sizes = integers("reshape", "shape", shape[0] if len(shape) == 1 else shape)
-        blocksize = block_sides("reshape", blocksize)
+        sizes = shape[0] if len(shape) == 1 and is_sequence(shape[0]) else shape
+        blocksize = block_sides(blocksize)
         if layout == torch.sparse_coo:
             return self._call("reshape", ops._ragged.reshape_to_coo, sizes, blocksize, dense_dim)
         return self._call(

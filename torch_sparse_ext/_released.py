@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,6 @@ from torch import Tensor
 from . import _private
 from ._formats import Format
 from ._library import ops
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("sparse_ext", "FRAGMENT")
 _RAGGED = "Tensor compressed, Tensor plain, Tensor values, SymInt[] shape, Layout layout"
@@ -29,9 +27,12 @@ def _define(name: str, arguments: str, results: str, function: Callable[..., Any
 
 def _renamed(old: str, new: str, arguments: str, results: str) -> None:
     """The new operator takes the same arguments. If it gives a RaggedSparse, it adds the shape."""
-    kept = {_ARRAYS: lambda out: out[:3], "()": lambda out: None}.get(
-        results, lambda out: out if isinstance(out, Tensor) else out[2]
-    )
+
+    def kept(out: Any) -> Any:
+        if results == "Tensor":
+            return out if isinstance(out, Tensor) else out[2]
+        return out[:3] if results == _ARRAYS else None
+
     _define(
         f"_ragged_{old}", arguments, results, lambda *given: kept(getattr(ops._ragged, new)(*given))
     )

@@ -41,7 +41,7 @@ def reshape(
     """
     if isinstance(s, RaggedSparse):
         return s.reshape(shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
-    blocksize = block_sides("reshape", blocksize)
+    blocksize = block_sides(blocksize)
     return call("reshape", s, shape, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
 
 

@@ -32,6 +32,9 @@ using autograd::variable_list;
 
 // Undefined below the last wrapper.
 Tensor wrapped_by(const Tensor& tensor) {
+  if (!tensor.key_set().has_any(c10::functorch_transforms_ks)) {
+    return {};
+  }
   if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor)) {
     return wrapper->value();
   }
@@ -275,7 +278,8 @@ SparseArrays arrays_of(const Tensor& sparse) {
   return {impl.values(), {impl.compressed_indices(), impl.plain_indices()}};
 }
 
-Tensor sparse_tensor(const SparseArrays& arrays, IntArrayRef shape, c10::Layout layout) {
+Tensor sparse_tensor(const SparseArrays& arrays, IntArrayRef shape, c10::Layout layout,
+                     const Tensor& owner) {
   const BelowAutograd below;
   const Tensor values = arrays.values.tensor_data();
   const auto options = values.options().layout(layout);
@@ -284,7 +288,7 @@ Tensor sparse_tensor(const SparseArrays& arrays, IntArrayRef shape, c10::Layout 
                                                       arrays.is_coalesced)
                       : at::_sparse_compressed_tensor_unsafe(arrays.indices[0], arrays.indices[1],
                                                              values, shape, options);
-  share_version(result, values);
+  share_version(result, owner);
   return result;
 }
 

@@ -79,8 +79,9 @@ struct SparseArrays {
 
 // Outside any graph, and with version counters of their own.
 SparseArrays arrays_of(const Tensor& sparse);
-// Unchecked, and with the version counter of the values.
-Tensor sparse_tensor(const SparseArrays& arrays, IntArrayRef shape, c10::Layout layout);
+// Unchecked, and with the version counter of `owner`.
+Tensor sparse_tensor(const SparseArrays& arrays, IntArrayRef shape, c10::Layout layout,
+                     const Tensor& owner);
 // `data` outside any graph, and with the version counter of `owner`.
 Tensor alias(const Tensor& data, const Tensor& owner);
 

@@ -37,7 +37,7 @@ struct KeyKernels {
   int64_t chunk;  // Keys per chunk of SortedKeys.
   void (*write_keys)(Stream, const Placement&, const KeyMap&, int64_t* keys);
   void (*reshape_to_coo)(Stream, const Placement&, const Divisor& unit, const PatternOutput&);
-  // Checks the bounds of what it reads.
+  // Stays within its arrays whatever the indices hold.
   void (*reshape_lines)(Stream, const Compressed& in, const Compressed& out);
   // Writes each chunk's number of entries, to be scanned, and entry_before.
   void (*count_entries)(Stream, const SortedKeys&);

@@ -12,7 +12,7 @@ namespace sparse_ext::cpu {
 // captures alone, and keeps them in registers.
 struct Executor {
   static constexpr int64_t kChunk = 64;
-  static constexpr int kPieceBytes = 1024;
+  static constexpr int kPieceBytes = 512;
 
   template <class F>
   static void for_each(Stream, int64_t count, const F& f, int64_t weight = 1) {

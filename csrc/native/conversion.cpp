@@ -37,11 +37,13 @@ RaggedResult tensor_to_ragged(const Tensor& x, Layout layout, OptionalSizes bloc
   if (is_sparse(x)) {
     const Sparse input = unpacked("x", x, Order::Any);
     return to_python(
-        unshared(sparse_to_ragged(input, layout, blocksize, dense_dim, mask, index_dtype), input));
+        unshared(sparse_to_ragged(input, layout, blocksize, dense_dim, mask, index_dtype), input),
+        x.sym_sizes());
   }
   check_ragged_layout(layout);
   const Request request{layout, blocksize, dense_dim, index_dtype};
-  return to_python(mask ? masked(x, *mask, request) : from_strided(x, request, /*pads=*/false));
+  return to_python(mask ? masked(x, *mask, request) : from_strided(x, request, /*pads=*/false),
+                   x.sym_sizes());
 }
 
 Sparse triplets(const Tensor& values, at::TensorList indices, SymIntArrayRef size) {

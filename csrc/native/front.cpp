@@ -29,22 +29,27 @@ Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& value
   return sparse;
 }
 
-RaggedResult to_python(const Sparse& result) {
+RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape) {
   check_ragged_layout(result.format.layout);
   PatternOwner::adopt(result.indices, /*are_ours=*/true);
   const SymDimVector& shape = result.format.shape;
-  return {result.indices[0], result.indices[1], result.values,
-          at::empty_strided_symint(shape, SymDimVector(shape.size(), 0), at::dtype(at::kBool))};
+  RaggedResult arrays{result.indices[0], result.indices[1], result.values, std::nullopt};
+  if (!std::equal(shape.begin(), shape.end(), input_shape.begin(), input_shape.end(),
+                  [](const SymInt& a, const SymInt& b) { return a.is_same(b); })) {
+    std::get<3>(arrays) =
+        at::empty_strided_symint(shape, SymDimVector(shape.size(), 0), at::dtype(at::kBool));
+  }
+  return arrays;
 }
 
 namespace {
 
 // For the constructor and with_values.
-Sparse checked(const Sparse& input, bool contents) {
+Tensor checked(const Sparse& input, bool contents) {
   if (contents) {
     input.check_contents();
   }
-  return input;
+  return input.values;
 }
 
 }  // namespace

@@ -9,17 +9,17 @@
 
 namespace sparse_ext {
 
-// compressed_indices, plain_indices, values, and a tensor that has only the result's shape, which
-// is the one form of a symbolic shape that every tracer takes.
-using RaggedResult = std::tuple<Tensor, Tensor, Tensor, Tensor>;
-#define SPARSE_RAGGED_RESULT "(Tensor, Tensor, Tensor, Tensor)"
+// compressed_indices, plain_indices, values and, unless the shape is the input's, a tensor that has
+// nothing but that shape. This is the one form of a symbolic shape that every tracer takes.
+using RaggedResult = std::tuple<Tensor, Tensor, Tensor, std::optional<Tensor>>;
+#define SPARSE_RAGGED_RESULT "(Tensor, Tensor, Tensor, Tensor?)"
 
 void check_ragged_layout(Layout layout);
 Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
               SymIntArrayRef shape, Layout layout);
 // Indices that have no owner yet are taken to be our own.
-RaggedResult to_python(const Sparse& result);
-inline Tensor to_python(Tensor result) {
+RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape = {});
+inline Tensor to_python(Tensor result, SymIntArrayRef) {
   return result;
 }
 
@@ -45,7 +45,7 @@ void define_ragged(torch::Library& m, const char* name, std::string_view argumen
                                     const Tensor& values, SymIntArrayRef shape, Layout layout,
                                     Arguments... rest) {
     const OperatorName scope(name);
-    return to_python(function(ragged(compressed, plain, values, shape, layout), rest...));
+    return to_python(function(ragged(compressed, plain, values, shape, layout), rest...), shape);
   };
   define(m, schema, run, {at::Tag::pt2_compliant_tag});
 }

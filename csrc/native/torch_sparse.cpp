@@ -66,7 +66,8 @@ Sparse compressed_arrays(const Tensor& tensor) {
     return {alias(values, tensor), {alias(indices[0], tensor), alias(plain, tensor)}, format, nse};
   }
   const auto flat = [&](const Tensor& array) {
-    return alias(array.tensor_data().flatten(0, batch_dims), tensor);
+    const internals::BelowAutograd below;
+    return alias(array.flatten(0, batch_dims), tensor);
   };
   Sparse sparse{flat(values),
                 {call::stack_offsets(indices[0], format.encode(), nse), flat(plain)},
@@ -81,7 +82,8 @@ Sparse compressed_arrays(const Tensor& tensor) {
 // Its matrices have one NSE.
 Tensor assemble(const Sparse& sparse) {
   const SymFormat& format = sparse.format;
-  internals::SparseArrays arrays{sparse.values.tensor_data(), sparse.indices, format.coalesced};
+  const internals::BelowAutograd below;
+  internals::SparseArrays arrays{sparse.values, sparse.indices, format.coalesced};
   if (!format.is_coo()) {
     arrays.values = arrays.values.contiguous();
   }
@@ -91,7 +93,8 @@ Tensor assemble(const Sparse& sparse) {
     arrays.indices = {call::split_offsets(sparse.indices[0], format.encode(), *sparse.largest),
                       sparse.indices[1].view_symint(slots)};
   }
-  Tensor result = internals::sparse_tensor(arrays, concrete(format.shape), format.layout);
+  Tensor result =
+      internals::sparse_tensor(arrays, concrete(format.shape), format.layout, sparse.values);
   if (!format.is_coo()) {
     note_of(result)->made = internals::VersionWatch(result);
   }
@@ -232,13 +235,15 @@ Sparse unpacked(const char* argument, const Tensor& given, Order order) {
   return sparse;
 }
 
-Sparse unshared(const Sparse& result, const Sparse& input) {
-  const auto own = [&](const Tensor& array) {
-    return shares_memory(array, input) ? array.clone(at::MemoryFormat::Contiguous) : array;
+Sparse unshared(Sparse result, const Sparse& input) {
+  const auto own = [&](Tensor& array) {
+    if (shares_memory(array, input)) {
+      array = array.clone(at::MemoryFormat::Contiguous);
+    }
   };
-  Sparse copy = result.with_values(own(result.values));
-  std::transform(copy.indices.begin(), copy.indices.end(), copy.indices.begin(), own);
-  return copy;
+  own(result.values);
+  std::for_each(result.indices.begin(), result.indices.end(), own);
+  return result;
 }
 
 Tensor packed(const Sparse& result, const Sparse& input) {

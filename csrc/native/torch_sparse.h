@@ -21,7 +21,7 @@ Sparse unpacked(const char* argument, const Tensor& tensor, Order order = Order:
 
 // With copies of the arrays that it shares with `input`. torch's in-place operators rewrite a
 // sparse tensor's arrays, which would scramble another tensor that has some of them.
-Sparse unshared(const Sparse& result, const Sparse& input);
+Sparse unshared(Sparse result, const Sparse& input);
 
 // Pads the matrices to one NSE. Of the arrays of `input`, the result shares at most the values,
 // from COO to COO: there torch's operators either scale them or replace them.

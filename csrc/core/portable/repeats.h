@@ -74,6 +74,16 @@ SPARSE_HD void add_run_as(const MoveTask& task, int64_t first, int64_t begin, in
   for_each_sum([&](int k) { sums[k] = {}; });
   for (int64_t i = first; i < task.count && task.target[i] == task.target[first]; ++i) {
     const int64_t source = source_of(task, i);
+#ifndef __CUDA_ARCH__
+    constexpr int64_t kRowsAhead = 8;
+    if (kMostBytes > static_cast<int>(sizeof(Word16)) && i + kRowsAhead < task.count) {
+      const auto row = static_cast<uint64_t>(task.source != nullptr ? task.source[i + kRowsAhead]
+                                                                    : i + kRowsAhead);
+      for (int64_t byte = 0; byte < bytes; byte += 64) {
+        prefetch(task.in, row * task.row_bytes + begin + byte);
+      }
+    }
+#endif
     if (source >= 0) {
       const auto* terms = reinterpret_cast<const T*>(task.in + source * task.row_bytes + begin);
       for_each_sum([&](int k) { sums[k].add(terms[k]); });

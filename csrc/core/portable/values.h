@@ -88,16 +88,21 @@ SPARSE_HD void copy_piece(const char* from, char* to, int64_t bytes) {
 // Moves each row in pieces of kBytes: whole Words, or with no Word any length up to that.
 template <class Exec, int kBytes, class Word = void>
 void merge_pieces(Stream stream, const MoveTask& task) {
+  // One thread adds a whole run, so where runs are long, threads share the pieces and not the rows.
+  const int64_t pieces = ceil_div(task.row_bytes, kBytes);
+  const bool is_by_piece = std::is_void_v<Word> && task.count > 8 * task.targets;
   for_each_word<Exec>(
-      stream, task.count, ceil_div(task.row_bytes, kBytes),
-      SPARSE_LAMBDA(int64_t i, int64_t piece) {
+      stream, is_by_piece ? pieces : task.count, is_by_piece ? task.count : pieces,
+      SPARSE_LAMBDA(int64_t slow, int64_t fast) {
+        const int64_t i = is_by_piece ? fast : slow;
+        const int64_t piece = is_by_piece ? slow : fast;
         const int64_t source = source_of(task, i);
         const int64_t target = target_of(task, i);
         const int64_t begin = piece * kBytes;
         const int64_t bytes = smaller<int64_t>(kBytes, task.row_bytes - begin);
 #ifndef __CUDA_ARCH__
         constexpr int64_t kAhead = 96;  // Sources are scattered, and a CPU waits for each.
-        if (task.source != nullptr && i + kAhead < task.count) {
+        if (task.source != nullptr && i + kAhead < task.count && !is_by_piece) {
           prefetch(task.in, static_cast<uint64_t>(task.source[i + kAhead]) * task.row_bytes);
         }
 #endif
