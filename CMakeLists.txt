@@ -26,6 +26,10 @@ target_include_directories(
   PRIVATE csrc
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Reading these headers is most of the time that an operator's file takes. Kernels do not need them.
+target_precompile_headers(sparse_ext PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <torch/library.h>)
+file(GLOB_RECURSE cpu_kernels csrc/cpu/*.cpp)
+set_source_files_properties(${cpu_kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(sparse_ext PUBLIC sparse_ext::libtorch)
 target_link_options(sparse_ext PRIVATE -fopenmp)
 # torch's folder is named outright, because CMake omits a link path inside the source tree (.venv).
@@ -47,7 +51,20 @@ if(NOT obstacle)
   if(NOT CMAKE_CUDA_ARCHITECTURES)
     set(architectures "$ENV{TORCH_CUDA_ARCH_LIST}")
     if(NOT architectures)
-      file(STRINGS build_support/cuda_architectures.txt architectures)
+      execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                      OUTPUT_VARIABLE found ERROR_QUIET RESULT_VARIABLE has_no_gpu)
+      if(has_no_gpu)
+        file(STRINGS "${SPARSE_EXT_TORCH}/include/ATen/cuda/CUDAConfig.h" found REGEX NVCC_FLAGS_EXTRA)
+        string(REGEX REPLACE "code=sm_([0-9]+)([0-9])" "\\1.\\2" found "${found}")
+      endif()
+      # Those of the visible GPUs, or else torch's own. The last also serves later GPUs.
+      string(REGEX MATCHALL "[0-9]+\\.[0-9]" architectures "${found}")
+      if(NOT architectures)
+        message(FATAL_ERROR "no GPU is visible, and torch names none: set TORCH_CUDA_ARCH_LIST")
+      endif()
+      list(REMOVE_DUPLICATES architectures)
+      list(SORT architectures COMPARE NATURAL)
+      string(APPEND architectures "+PTX")
     endif()
     # From torch's "8.0;9.0+PTX" to CMake's "80-real;90".
     string(REPLACE " " ";" architectures "${architectures}")

@@ -8,6 +8,10 @@ endif
 
 SHELL := bash -o pipefail
 JOBS ?= $(shell nproc)
+# With no GPU to build for, two architectures show that the kernels compile. torch's own are six.
+ifeq ($(shell nvidia-smi -L 2> /dev/null | grep ^GPU),)
+export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
+endif
 export MAX_JOBS ?= $(JOBS)
 TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n $(JOBS)')" 2> /dev/null)
@@ -16,7 +20,7 @@ C10_INCLUDE = $(if $(wildcard $(TORCH)/include/c10),$(TORCH),$(abspath $(TORCH)/
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(C10_INCLUDE)
 
-.PHONY: build emulation demo test test-cuda bench lint format sanitized test-sanitized \
+.PHONY: build emulation demo test gpu test-cuda bench lint format sanitized test-sanitized \
 	fuzz test-cmake clean
 
 # Of each compiler command, only the file is shown.
@@ -39,8 +43,11 @@ demo: build
 test: build emulation
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(WORKERS) $(ARGS)
 
-test-cuda: build
-	$(PYTHON) -m pytest -q --devices cuda $(ARGS)
+gpu: $(ENVIRONMENT)
+	@$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('no GPU is visible to torch')"
+
+test-cuda: gpu build
+	$(PYTHON) -m pytest -q $(WORKERS) --devices cuda $(ARGS)
 
 bench: build
 	@$(PYTHON) -m benchmarks $(ARGS)
@@ -88,7 +95,7 @@ fuzz: sanitized
 # Installs the C++ package, and runs a program with no Python against it. The build with CUDA is
 # only configured, and with the default generator, which rejects more than Ninja does.
 test-cmake: sanitized
-	@cmake --fresh --log-level=ERROR -S . -B $(SANITIZED)/cmake-cuda -DCMAKE_PREFIX_PATH=$(TORCH) \
+	@TORCH_CUDA_ARCH_LIST= cmake --fresh --log-level=ERROR -S . -B $(SANITIZED)/cmake-cuda -DCMAKE_PREFIX_PATH=$(TORCH) \
 		-DSPARSE_EXT_CUDA=$(or $(SPARSE_EXT_CUDA),AUTO)
 	@cmake --install $(SANITIZED)/cmake --prefix $(SANITIZED)/prefix
 	@! ldd $(SANITIZED)/prefix/lib*/libsparse_ext.so | grep 'not found'

@@ -10,10 +10,6 @@ import torch
 from torch.utils import cpp_extension
 
 SWITCH = "SPARSE_EXT_CUDA"
-# A100 and its successors up to H100, and code that the driver compiles for later GPUs.
-DEFAULT_ARCHITECTURES = ";".join(
-    Path(__file__).with_name("cuda_architectures.txt").read_text().split()
-)
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,22 @@ def _nvcc_version() -> str | None:
     banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
     found = re.search(r"release (\d+\.\d+)", banner)
     return found[1] if found else None
+
+
+def _torchs_capabilities() -> set[tuple[int, int]]:
+    """torch.cuda.get_arch_list() is empty unless a GPU is visible, so a header is read."""
+    headers = (Path(folder, "ATen/cuda/CUDAConfig.h") for folder in cpp_extension.include_paths())
+    text = "".join(header.read_text() for header in headers if header.is_file())
+    return {(int(major), int(minor)) for major, minor in re.findall(r"code=sm_(\d+)(\d)", text)}
+
+
+def default_architectures() -> str:
+    """Those of the visible GPUs, or else torch's own. The last also serves later GPUs."""
+    visible = {torch.cuda.get_device_capability(gpu) for gpu in range(torch.cuda.device_count())}
+    capabilities = sorted(visible or _torchs_capabilities())
+    if not capabilities:
+        raise SystemExit("no GPU is visible, and torch names none: set TORCH_CUDA_ARCH_LIST")
+    return ";".join(f"{major}.{minor}" for major, minor in capabilities) + "+PTX"
 
 
 def _obstacle(nvcc: str | None) -> str | None:
@@ -56,4 +68,4 @@ def choose_cuda() -> CudaChoice:
         if switch == "1":
             raise SystemExit(f"{SWITCH}=1 was set, but {obstacle}")
         return CudaChoice(omitted_because=obstacle)
-    return CudaChoice(nvcc, os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES)
+    return CudaChoice(nvcc, os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures())

@@ -36,7 +36,9 @@ def using(name):
         raise ValueError(f"expected one of {NAMES}, got {name}")
     _substitute(emulation().emulation_backend() if name == "emulated" else None)
     try:
-        with torch.device("cuda") if name == "cuda" else contextlib.nullcontext():
+        # A default device is a mode that sees every call, so the emulation has one as a GPU does.
+        default = {"emulated": "cpu", "cuda": "cuda"}.get(name)
+        with torch.device(default) if default else contextlib.nullcontext():
             yield
     finally:
         _substitute(None)

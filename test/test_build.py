@@ -90,6 +90,28 @@ def test_import_checks_the_build_before_loading_it(tmp_path, changes, message):
     assert "pip install --no-build-isolation" in result.stderr
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="torch is not a CUDA build")
+def test_the_default_architectures(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from build_support.cuda import default_architectures
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    torchs = re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags())
+    assert default_architectures().replace(".", "") == ";".join(torchs) + "+PTX"
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(12, 0), (7, 5), (7, 5)].__getitem__)
+    assert default_architectures() == "7.5;12.0+PTX"
+
+
+@pytest.mark.integration
+def test_the_gpu_tests_fail_without_a_gpu():
+    command = ["make", "-j1", "-o", "build", "test-cuda", f"PYTHON={sys.executable}"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "no GPU is visible" in result.stderr
+
+
 def test_the_version():
     assert re.fullmatch(r"\d+\.\d+\.\d+", tse.__version__)
 
