@@ -77,6 +77,7 @@ def test_the_inputs_of_a_replayed_graph_can_be_changed(name):
 def test_the_host_waits_at_most_once(emulation, case):
     s = case.build()
     x, coo = tse.to_dense(s), tse.to_sparse_coo(s)
+    blocks = tse.to_ragged(x, BSR, (4, 3))
     calls = {
         "dense": lambda: tse.to_dense(s),
         "reshape": lambda: tse.reshape(s, (2, 6, 6)),
@@ -84,7 +85,8 @@ def test_the_host_waits_at_most_once(emulation, case):
         "triplets": lambda: tse.from_triplets(
             coo.values(), coo.indices(), s.shape, layout=BSR, blocksize=2
         ),
-        "stack": lambda: tse.stack([s]),
+        "stack": lambda: tse.stack([s, s, s]),
+        "stack into other blocks": lambda: tse.stack([blocks, s, coo, s]),
     }
     for label, source in (("strided", x), ("sparse", s)):
         calls |= {
@@ -97,6 +99,12 @@ def test_the_host_waits_at_most_once(emulation, case):
     waits = {name: counted(emulation.emulation_host_waits, call) for name, call in calls.items()}
     assert waits["strided to CSR"] == 1
     assert {name: count for name, count in waits.items() if count > 1} == {}
+
+
+def test_stacking_sorted_matrices_of_one_kind_needs_no_wait(emulation):
+    x = torch.randn(4, 6).relu()
+    for s in (tse.to_ragged(x, BSR, 2), tse.to_sparse_csc(x), tse.to_sparse_coo(x)):
+        assert counted(emulation.emulation_host_waits, lambda s=s: tse.stack([s, s, s])) == 0
 
 
 def test_launches_do_not_grow_with_the_batch(emulation):

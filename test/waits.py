@@ -60,6 +60,13 @@ def attention(case):
     )
 
 
+def hybrid_mask(case):
+    mask = case.but(dtype=torch.bool).build()
+    x = torch.randn(*case.shape[:-1], 3, requires_grad=True)
+    y = torch.randn(3, case.shape[-1])
+    return forward_and_backward(lambda: tse.masked_matmul(x, y, mask), x)
+
+
 without_waits = {"triplets": triplets}
 for each in (Case(COO, SHAPE), Case(COO, SHAPE, coalesced=False), Case(CSR, SHAPE, ragged=True)):
     without_waits[f"reshape-{name_of(each)}"] = functools.partial(reshape, each)
@@ -68,3 +75,6 @@ for each in COMPRESSED:
 for each in every_kind(SHAPE, (4, 4), density=0.1)[1:]:
     for maker in (products, attention):
         without_waits[f"{maker.__name__}-{name_of(each)}"] = functools.partial(maker, each)
+for dense_shape in [(5,), (2, 5)]:
+    for each in every_kind((2, 4, 4), dense_shape=dense_shape)[1:]:
+        without_waits[f"hybrid-mask-{name_of(each)}"] = functools.partial(hybrid_mask, each)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import block_sides, index_tensors, run
-from ._formats import BLOCKED, TRANSPOSED, Blocksize
+from ._formats import BLOCKED, Blocksize
 from ._front import Sparse, call
 from ._library import ops
 from ._ragged import RaggedSparse
@@ -140,13 +140,6 @@ def ragged_from(
     if isinstance(x, RaggedSparse):
         return x._call(name, ops._ragged.to_ragged, *options, layout=layout)
     return RaggedSparse._from_operator(run(name, ops._ragged.from_tensor, x, *options), layout, x)
-
-
-def ragged_like(name: str, s: Sparse) -> RaggedSparse:
-    """In the layout of `s`. COO gives CSR."""
-    if isinstance(s, RaggedSparse):
-        return s
-    return ragged_from(name, s, s.layout if s.layout in TRANSPOSED else torch.sparse_csr)
 
 
 def from_triplets(

@@ -20,6 +20,10 @@ TRANSPOSED = {
 Blocksize = int | Sequence[int]
 
 
+def compressed_like(layout: torch.layout) -> torch.layout:
+    return layout if layout in TRANSPOSED else torch.sparse_csr
+
+
 class Format(NamedTuple):
     layout: torch.layout
     coalesced: bool

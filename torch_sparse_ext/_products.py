@@ -5,7 +5,8 @@ from torch import Tensor
 
 from . import _private
 from ._arguments import run
-from ._conversion import ragged_like
+from ._conversion import ragged_from
+from ._formats import compressed_like
 from ._front import S, Sparse, call
 from ._library import ops
 from ._ragged import RaggedSparse
@@ -38,7 +39,7 @@ def masked_matmul(x: Tensor, y: Tensor, mask: S, *, scale: complex = 1.0, fill: 
     pattern: Sparse = mask
     is_torchs = isinstance(mask, Tensor) and mask.layout != torch.strided
     if is_torchs and (_private.is_transformed(x) or _private.is_transformed(y)):
-        pattern = ragged_like("masked_matmul", mask)
+        pattern = ragged_from("masked_matmul", mask, compressed_like(mask.layout))
     if isinstance(pattern, RaggedSparse):
         return call("masked_matmul", pattern, x, y, scale, fill)
     return run("masked_matmul", ops.masked_matmul.default, x, y, mask, scale=scale, fill=fill)

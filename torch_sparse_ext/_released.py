@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from . import _private
-from ._formats import Format
+from ._formats import LAYOUTS, Format
 from ._library import ops
+
+Tensors = list[Tensor]
 
 _LIBRARY = torch.library.Library("sparse_ext", "FRAGMENT")
 _RAGGED = "Tensor compressed, Tensor plain, Tensor values, SymInt[] shape, Layout layout"
@@ -58,12 +60,13 @@ _renamed(
     "Tensor values, Tensor[] indices, SymInt[] size, Layout layout, int[2]? blocksize",
     _ARRAYS,
 )
-_renamed(
-    "stack",
-    "stack",
-    "Tensor[] compressed, Tensor[] plain, Tensor[] values, SymInt[] shape, Layout layout",
-    _ARRAYS,
-)
+
+
+def _stack(
+    compressed: Tensors, plain: Tensors, values: Tensors, shape: list[int], layout: torch.layout
+) -> Any:
+    arrays = [array for item in zip(compressed, plain, values, strict=True) for array in item]
+    return ops._ragged.stack(arrays, [LAYOUTS.index(layout)] * len(values), shape)[:3]
 
 
 def _with_batch(code: Sequence[int], leading: tuple[int, ...]) -> tuple[list[int], int]:
@@ -74,7 +77,7 @@ def _with_batch(code: Sequence[int], leading: tuple[int, ...]) -> tuple[list[int
 
 
 def _spmm(
-    values: Tensor, indices: list[Tensor], code: list[int], dense: Tensor, column_major: bool
+    values: Tensor, indices: Tensors, code: list[int], dense: Tensor, column_major: bool
 ) -> Tensor:
     """out[b] = A[b % matrices] @ dense[b]"""
     format, matrices = _with_batch(code, (1,))
@@ -83,10 +86,16 @@ def _spmm(
     return ops._multiply(values, indices, format, operand, batch, 1, column_major).flatten(0, 1)
 
 
-def _sddmm(x: Tensor, y: Tensor, indices: list[Tensor], code: list[int], *rest: Any) -> Tensor:
+def _sddmm(x: Tensor, y: Tensor, indices: Tensors, code: list[int], *rest: Any) -> Tensor:
     return ops._sample(x, y, indices, _with_batch(code, ())[0], [], *rest)
 
 
+_define(
+    "_ragged_stack",
+    "Tensor[] compressed, Tensor[] plain, Tensor[] values, SymInt[] shape, Layout layout",
+    _ARRAYS,
+    _stack,
+)
 _define("_spmm", f"Tensor values, {_PATTERN}, Tensor dense, bool column_major_out", "Tensor", _spmm)
 _define(
     "_sddmm",

@@ -1,17 +1,14 @@
 """Changes of shape. Ragged in gives ragged out, and the layout is kept."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ._arguments import block_sides, integer, integers, run
-from ._conversion import ragged_from, ragged_like
+from ._arguments import block_sides, integer, integers
 from ._formats import Blocksize
 from ._front import S, Sparse, call, shape_of
-from ._library import ops
 from ._ragged import RaggedSparse
 
 __all__ = [
@@ -19,7 +16,6 @@ __all__ = [
     "permute",
     "reshape",
     "squeeze",
-    "stack",
     "transpose",
     "unflatten",
     "unsqueeze",
@@ -124,42 +120,3 @@ def unsqueeze(input: S, dim: int) -> S:
     """Like `torch.unsqueeze`."""
     dim = _wrapped("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
     return _reshaped("unsqueeze", input, _replaced(input.shape, dim, dim - 1, [1]))
-
-
-def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
-    """A batch of sparse tensors of one shape and any NSEs. It works as a DataLoader's collate_fn.
-
-    The first gives the layout and the block size; COO gives CSR. Vectors become a matrix's rows.
-    """
-    parts: list[RaggedSparse] = []
-    for matrix in matrices:
-        if not isinstance(matrix, (Tensor, RaggedSparse)) or matrix.layout == torch.strided:
-            found = "a strided tensor" if isinstance(matrix, Tensor) else type(matrix).__name__
-            raise TypeError(f"sparse_ext::stack: expected sparse matrices, got {found}")
-        if not parts:
-            shape = matrix.shape
-        if matrix.shape != shape:
-            raise RuntimeError(
-                "sparse_ext::stack: expected matrices of one shape, "
-                f"got {list(shape)} and {list(matrix.shape)}"
-            )
-        if len(shape) == 1:
-            matrix = _reshaped("stack", matrix, (1, *shape))  # type: ignore[type-var]
-        if not parts:
-            matrix = ragged_like("stack", matrix)
-        elif not (isinstance(matrix, RaggedSparse) and matrix.layout == parts[0].layout):
-            matrix = ragged_from("stack", matrix, parts[0].layout, parts[0].blocksize)
-        parts.append(matrix)
-    if not parts:
-        raise RuntimeError("sparse_ext::stack: expected at least one matrix, got none")
-    result = run(
-        "stack",
-        ops._ragged.stack,
-        [part.compressed_indices for part in parts],
-        [part.plain_indices for part in parts],
-        [part.values for part in parts],
-        parts[0].shape,
-        parts[0].layout,
-    )
-    batch = RaggedSparse._from_operator(result, parts[0].layout)
-    return _reshaped("stack", batch, (len(parts), *shape)) if len(shape) == 1 else batch

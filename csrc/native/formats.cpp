@@ -153,6 +153,12 @@ Sparse rearranged(const Sparse& input, const SymFormat& to, IntArrayRef permutat
   return result;
 }
 
+bool has_to_count(const SymFormat& from, const SymFormat& to) {
+  return to.numel() != 0 &&
+         (!from.coalesced || (!moves_whole_blocks(from, to, {}) &&
+                              SymRearrangement{from, to}.unit() != to.entry_size()));
+}
+
 Sparse converted(const Sparse& input, const Request& request) {
   return rearranged(input, requested_format(input.format.shape, request, &input.format), {},
                     request.index_dtype);

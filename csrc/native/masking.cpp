@@ -17,10 +17,6 @@ struct SortedUnits {
   Tensor order;
 };
 
-SymFormat flat_format(const SymFormat& format, const SymInt& unit) {
-  return {Layout::Sparse, {format.numel() / unit, unit}, 1};
-}
-
 SortedUnits sorted_units(const Sparse& input, const SymInt& unit) {
   const Rearranged sorted = rearrange(
       input.values, input.indices, SymRearrangement{input.format, flat_format(input.format, unit)},
@@ -32,11 +28,6 @@ Sparse pattern_of(const Sparse& input) {
   const Tensor& index = input.indices.back();
   const Tensor flag = index.new_zeros({}, index.options().dtype(at::kBool));
   return input.with_values(flag.expand_symint(input.format.values_shape(input.nse())));
-}
-
-// The elements that lie together in both the values and the strided tensor.
-SymInt contiguous_unit(const SymFormat& format) {
-  return format.dense_size() * format.block_columns;
 }
 
 template <class Source>
@@ -61,6 +52,14 @@ Sparse masked_by(const Tensor& mask, const Request& request, SymIntArrayRef shap
 }
 
 }  // namespace
+
+SymInt contiguous_unit(const SymFormat& format) {
+  return format.dense_size() * format.block_columns;
+}
+
+SymFormat flat_format(const SymFormat& format, const SymInt& unit) {
+  return {Layout::Sparse, {format.numel() / unit, unit}, 1};
+}
 
 Tensor values_at(const Sparse& source, const Sparse& pattern) {
   const SymDimVector shape = pattern.format.values_shape(pattern.nse());

@@ -99,7 +99,16 @@ Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::S
                    is_bool ? std::optional(pattern.values) : std::nullopt, scale, fill));
   SymFormat format = mask.format.with_coalesced(true);
   format.shape = pattern.format.shape;
-  return format == result.format ? result : rearranged(result, format.check());
+  if (format == result.format) {
+    return result;
+  }
+  // A hybrid mask's entries are cut up for the product. They are known, and need no counting.
+  if (!format.is_coo() &&
+      format.sizes().slice(format.batch_dim()) == shape.slice(mask.format.batch_dim())) {
+    const Sparse whole = expanded(mask.with_values(mask.values.detach()), format.batch_shape());
+    return whole.with_values(values_at(result, whole));
+  }
+  return rearranged(result, format.check());
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// reshape, permute and stack: the rules for the format of their results.
+// reshape and permute: the rules for the format of their results.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -127,52 +127,6 @@ Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
   return rearranged(input, format, dims);
 }
 
-// The inputs are compressed, and of one shape. The first gives the format.
-Sparse stacked(c10::ArrayRef<Sparse> inputs) {
-  SPARSE_CHECK(!inputs.empty(), "expected at least one matrix, got none");
-  const Sparse& first = inputs[0];
-  SymFormat format = first.format;
-  std::vector<Sparse> parts;
-  SymInt total = 0;
-  bool is_narrow = true;
-  for (const Sparse& input : inputs) {
-    SPARSE_CHECK(input.values.dtype() == first.values.dtype() &&
-                     input.values.device() == first.values.device(),
-                 "expected matrices of one dtype and device, got ", first.values.dtype(), " on ",
-                 first.values.device(), " and ", input.values.dtype(), " on ",
-                 input.values.device());
-    parts.push_back(rearranged(input, format));
-    total += parts.back().nse();
-    is_narrow = is_narrow && parts.back().indices[0].scalar_type() == at::kInt;
-  }
-  const ScalarType dtype = is_narrow && fits_int32(0, total) ? at::kInt : at::kLong;
-  std::vector<Tensor> values;
-  std::vector<Tensor> offsets{first.indices[0].new_zeros({1}, dtype)};
-  std::vector<Tensor> plain;
-  SymInt before = 0;
-  for (const Sparse& part : parts) {
-    values.push_back(part.values);
-    offsets.push_back(part.indices[0].slice(0, 1).to(dtype) + at::Scalar(before));
-    plain.push_back(part.indices[1].to(dtype));
-    before += part.nse();
-  }
-  format.shape.insert(format.shape.begin(), std::ssize(inputs));
-  return {at::cat(values), {at::cat(offsets), at::cat(plain)}, format.check()};
-}
-
-// The matrices have one shape and layout, but any block sizes, dense dimensions and index dtypes.
-RaggedResult stack(at::TensorList compressed, at::TensorList plain, at::TensorList values,
-                   SymIntArrayRef shape, Layout layout) {
-  const OperatorName scope("stack");
-  SPARSE_CHECK(compressed.size() == values.size() && plain.size() == values.size(),
-               "expected lists of one length");
-  std::vector<Sparse> inputs;
-  for (size_t i = 0; i < values.size(); ++i) {
-    inputs.push_back(ragged(compressed[i], plain[i], values[i], shape, layout));
-  }
-  return to_python(stacked(inputs));
-}
-
 }  // namespace
 
 Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape) {
@@ -231,11 +185,6 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
                 reshaped_to_coo);
   define(m, "permute(Tensor s, int[] dims) -> Tensor", permute);
   define_ragged(m, "permute", "int[] dims", permuted);
-  define(
-      m,
-      "_ragged.stack(Tensor[] compressed, Tensor[] plain, Tensor[] values, SymInt[] shape, Layout "
-      "layout) -> " SPARSE_RAGGED_RESULT,
-      stack, {at::Tag::pt2_compliant_tag});
 }
 
 }  // namespace sparse_ext

@@ -48,6 +48,8 @@ SymFormat requested_format(SymIntArrayRef shape, const Request& request, const S
 // formats.cpp
 Sparse rearranged(const Sparse& input, const SymFormat& format, IntArrayRef dims = {},
                   OptionalDtype index_dtype = std::nullopt);
+// Whether that has to count the result's entries, for which the host waits.
+bool has_to_count(const SymFormat& from, const SymFormat& to);
 Sparse converted(const Sparse& input, const Request& request);
 Sparse coalesced(const Sparse& input);
 // Every matrix gets `nse` entries, or else the largest NSE.
@@ -57,6 +59,10 @@ Sparse from_strided(const Tensor& dense, const Request& request, bool pads,
                     OptionalInt nse = std::nullopt);
 
 // masking.cpp
+// The elements that lie together in both the values and the strided tensor.
+SymInt contiguous_unit(const SymFormat& format);
+// A vector of such runs, as COO.
+SymFormat flat_format(const SymFormat& format, const SymInt& unit);
 // The values that `source` has at the entries of `pattern`, whose own values are not used.
 Tensor values_at(const Sparse& source, const Sparse& pattern);
 // Zeroes all but the first of the entries at each position.
