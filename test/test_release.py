@@ -69,8 +69,6 @@ def test_numpy_integers_in_a_saved_shape():
 
 
 def exported(name):
-    if torch.__version__ < "2.14":
-        pytest.skip("torch opens no program that a later torch exported")
     return torch.export.load(FOLDER / name).module()
 
 

@@ -116,6 +116,12 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=3)
 
 
+@_run_by_dynamo
+def is_exporting() -> bool:
+    """Traced by the Dynamo of torch 2.11, torch's function is true for any compilation."""
+    return torch.compiler.is_exporting()
+
+
 _patches: list[Any] = []
 
 
@@ -140,7 +146,7 @@ def let_sizes_vary(module: torch.nn.Module, *names: str) -> None:
 
     Dynamo fixes a module's sizes at its first look, and its settings for that cover all modules.
     """
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not is_exporting():
         _let_modules_vary()
         for name in names:
             member = getattr(module, name)

@@ -100,7 +100,7 @@ class SparseWeight(_private.Module):
         format = self.format
         is_own = format is self._checked_format
         if torch.compiler.is_compiling():
-            if is_own or torch.compiler.is_exporting():
+            if is_own or _private.is_exporting():
                 return
         elif is_own and _private.version_of(format) == self._checked_version:
             return
