@@ -15,23 +15,30 @@ TABLES = ("peers", "overhead", "scaling", "crossover")
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("rows", nargs="*", help="only the rows whose names contain one of these")
 parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+parser.add_argument(
+    "--dtype", choices=("float32", "bfloat16", "float16", "float64"), default="float32"
+)
+parser.add_argument(
+    "--scale", type=int, help="multiplies the sizes; 8 on a GPU, to exceed its L2 cache"
+)
 parser.add_argument("--tables", nargs="+", choices=(*TABLES, "all"), default=TABLES[:2])
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="a folder with dlmc/")
 parser.add_argument("--plots", type=Path, help="a folder to draw the plots in")
 options = parser.parse_args()
 if options.device == "cuda" and not torch.cuda.is_available():
-    print("No GPU is visible, so nothing was measured.")
-    raise SystemExit
+    raise SystemExit("No GPU is visible, so nothing was measured.")
 
 if options.plots:
     from . import plots
 
 warnings.filterwarnings("ignore", "Sparse .*")
-setting = Setting(options.device, data=options.data)
+scale = options.scale or (8 if options.device == "cuda" else 1)
+setting = Setting(options.device, getattr(torch, options.dtype), scale, options.data)
 tables = TABLES if "all" in options.tables else options.tables
 rows = [row for row in ROWS if not options.rows or any(part in row.name for part in options.rows)]
 threads = torch.get_num_threads()
+print(f"{options.dtype}, {scale} times the base size")
 if options.device == "cuda":
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
 else:

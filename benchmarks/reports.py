@@ -28,6 +28,13 @@ def build(row, setting):
     return row.build(setting)
 
 
+def tolerance_for(result):
+    """Some peers add half types in their own precision."""
+    if not result.is_floating_point():
+        return 0
+    return max(1e-4, 16 * torch.finfo(result.dtype).eps) * float(result.abs().max())
+
+
 def working_peers(workload, result):
     """Checks that every peer agrees with `result`. One that torch refuses gets a note."""
     expected = workload.comparable(result)
@@ -39,16 +46,17 @@ def working_peers(workload, result):
             notes.append(f"{name} fails: {str(error).splitlines()[0][:60]}")
             continue
         for ours, other in zip(expected, workload.comparable(theirs), strict=True):
-            tolerance = 1e-4 * float(ours.abs().max()) if ours.is_floating_point() else 0
+            tolerance = tolerance_for(ours)
             torch.testing.assert_close(ours, other, rtol=0, atol=tolerance, check_device=False)
         peers[name] = peer
     return peers, notes
 
 
-def limit_of(workload, result, ms, device):
+def limit_of(workload, result, ms, setting):
+    device, (unit, per_ms) = setting.device, setting.unit
     if not workload.flops:
         written = measure.bytes_in(result) - workload.shared_bytes
-        return f"{measure.memory_limit(workload.input_bytes, written, device):.2f} ms"
+        return f"{measure.memory_limit(workload.input_bytes, written, device) * per_ms:.2f} {unit}"
     rate = workload.flops / ms / 1e6
     if device != "cpu":
         return f"{rate:.0f} GFLOP/s reached"
@@ -58,7 +66,8 @@ def limit_of(workload, result, ms, device):
 
 def against_peers(rows, setting, rounds):
     """Returns each row's ratio and target."""
-    print_header("row", "ours (ms)", "peers (ms)", "ratio", "target", "limit", "notes")
+    unit, per_ms = setting.unit
+    print_header("row", f"ours ({unit})", f"peers ({unit})", "ratio", "target", "limit", "notes")
     ratios = {}
     for row in rows:
         workload = build(row, setting)
@@ -70,14 +79,14 @@ def against_peers(rows, setting, rounds):
         ranked = sorted(peers, key=times.get)
         ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
         ratios[row.name] = ratio, row.target
-        notes += [f"{name} {times[name]:.2f} ms" for name in workload.beside]
+        notes += [f"{name} {times[name] * per_ms:.2f} {unit}" for name in workload.beside]
         print_line(
             row.name,
-            f"{times['ours']:.2f}",
-            "; ".join(f"{name} {times[name]:.1f}" for name in ranked),
+            f"{times['ours'] * per_ms:.2f}",
+            "; ".join(f"{name} {times[name] * per_ms:.1f}" for name in ranked),
             f"{ratio:.1f}" + (" (short)" if ratio < row.target else ""),
             f"{row.target:g}",
-            limit_of(workload, result, times["ours"], setting.device),
+            limit_of(workload, result, times["ours"], setting),
             "; ".join(filter(None, [*notes, workload.note])),
         )
     return ratios

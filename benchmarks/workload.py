@@ -17,7 +17,12 @@ class Setting:
 
     @property
     def has_scipy(self):
-        return self.with_peers and self.device == "cpu"
+        return self.with_peers and self.device == "cpu" and self.dtype.itemsize >= 4
+
+    @property
+    def unit(self):
+        """Of time in the reports, and how many make a millisecond."""
+        return ("µs", 1000) if self.device == "cuda" else ("ms", 1)
 
 
 @dataclass

@@ -104,8 +104,9 @@ def test_the_default_architectures(monkeypatch):
 
 
 @pytest.mark.integration
-def test_the_gpu_tests_fail_without_a_gpu():
-    command = ["make", "-j1", "-o", "build", "test-cuda", f"PYTHON={sys.executable}"]
+@pytest.mark.parametrize("target", ["test-cuda", "gpu-report"])
+def test_the_gpu_commands_fail_without_a_gpu(target):
+    command = ["make", "-j1", "-o", "build", target, f"PYTHON={sys.executable}"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode != 0
