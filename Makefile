@@ -20,7 +20,7 @@ C10_INCLUDE = $(if $(wildcard $(TORCH)/include/c10),$(TORCH),$(abspath $(TORCH)/
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(C10_INCLUDE)
 
-.PHONY: build emulation demo test gpu test-cuda gpu-report bench lint format sanitized test-sanitized \
+.PHONY: build emulation demo test gpu test-cuda gpu-report cuda-code bench lint format sanitized test-sanitized \
 	fuzz test-cmake clean
 
 # Of each compiler command, only the file is shown.
@@ -52,6 +52,9 @@ test-cuda: gpu build
 # With the machine's own Python unless told otherwise, since it must work offline.
 gpu-report:
 	@$(if $(ENVIRONMENT),python3,$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
+
+cuda-code: build
+	@$(PYTHON) -m benchmarks.compiled_code $(ARGS)
 
 bench: build
 	@$(PYTHON) -m benchmarks $(ARGS)

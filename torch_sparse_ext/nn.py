@@ -49,10 +49,12 @@ class SparseLinear(_private.Module):
     def forward(self, x: Tensor) -> Tensor:
         _private.let_sizes_vary(self, "bias")
         out = self.weight()._transposed()._multiply(x, False, "SparseLinear")
-        if self.bias is None:
+        bias: Tensor | None = self.bias
+        if bias is None:
             return out
-        has_tokens = self.bias.dim() > 1 and x.dim() > 1
-        return out + (self.bias.unsqueeze(-2) if has_tokens else self.bias).to(out.dtype)
+        if bias.dim() > 1 and x.dim() > 1:
+            bias = bias.unsqueeze(-2)
+        return out + (bias if bias.dtype == out.dtype else bias.to(out.dtype))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
