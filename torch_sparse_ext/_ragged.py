@@ -1,6 +1,6 @@
 """RaggedSparse: a batch of compressed matrices with no padding."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,9 @@ class RaggedSparse(Refusals):
     values: Tensor
     shape: torch.Size
     layout: torch.layout
+    # If it holds a module's Parameter: all that do, by id, and whether this is the transpose.
+    _followers: "MutableMapping[int, RaggedSparse] | None" = None
+    _is_transposed = False
 
     def __init__(
         self,
@@ -89,12 +92,9 @@ class RaggedSparse(Refusals):
     def _arguments(self) -> tuple[Tensor, Tensor, Tensor, torch.Size, torch.layout]:
         return self.compressed_indices, self.plain_indices, self.values, self.shape, self.layout
 
-    def _holds(self, compressed: Tensor, plain: Tensor, values: Tensor) -> bool:
-        return (
-            self.compressed_indices is compressed
-            and self.plain_indices is plain
-            and self.values is values
-        )
+    def _follow(self, followers: "MutableMapping[int, RaggedSparse]", is_transposed: bool) -> None:
+        self._followers, self._is_transposed = followers, is_transposed
+        followers[id(self)] = self
 
     def _call(
         self, name: str, operator: Any, *arguments: Any, layout: torch.layout | None = None
@@ -170,9 +170,8 @@ class RaggedSparse(Refusals):
     def mT(self) -> "RaggedSparse":
         """Each matrix transposed, with no copy: CSR becomes CSC. Dense dimensions stay last."""
         transposed = self._transposed()
-        if isinstance(transposed.values, torch.nn.Parameter):
-            # A module's Parameter gets new data with a new pattern. A view keeps the old.
-            transposed.values = transposed.values.view_as(transposed.values)
+        if not torch.compiler.is_compiling() and self._followers is not None:
+            transposed._follow(self._followers, not self._is_transposed)
         return transposed
 
     def dim(self) -> int:

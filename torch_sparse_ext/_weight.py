@@ -13,7 +13,7 @@ from ._ragged import RaggedSparse
 
 _INDICES = ("compressed_indices", "plain_indices")
 _BUFFERS = (*_INDICES, "format")
-_UNSAVED = ("_header", "_checked_format", "_checked_version", "_handed_out")
+_UNSAVED = ("_header", "_checked_format", "_checked_version", "_followers")
 
 
 def parameter_of(tensor: Tensor) -> nn.Parameter:
@@ -64,36 +64,30 @@ class SparseWeight(_private.Module):
     compressed_indices: Tensor
     plain_indices: Tensor
     format: Tensor
-    _handed_out: Callable[[], RaggedSparse | None] = type(None)
 
     def __init__(self, r: RaggedSparse) -> None:
         super().__init__()
         if not isinstance(r, RaggedSparse):
             raise TypeError(f"SparseWeight: expected a RaggedSparse, got {type(r).__name__}")
         self.shape = r.shape
+        self._followers = weakref.WeakValueDictionary[int, RaggedSparse]()
         self.values = parameter_of(r.values)
         self._set_pattern(r, r.device)
 
     def forward(self) -> RaggedSparse:
         _private.let_sizes_vary(self, "values", *_INDICES, "shape")
         self._check_format()
-        if torch.compiler.is_compiling():
-            return self._ragged()
-        # There is one at a time, so that it can follow when the Parameter in it gets a new pattern.
-        weight = self._handed_out()
-        if weight is None or not weight._holds(*self._arrays()):
-            weight = self._ragged()
-            self.__dict__["_handed_out"] = weakref.ref(weight)
+        weight = self._ragged()
+        if not torch.compiler.is_compiling():
+            weight._follow(self._followers, is_transposed=False)
         return weight
 
     def extra_repr(self) -> str:
         return repr(self._ragged()).removeprefix("RaggedSparse(").removesuffix(")")
 
-    def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.compressed_indices, self.plain_indices, self.values
-
     def _ragged(self) -> RaggedSparse:
-        return RaggedSparse._of(self._arrays(), self.shape, self.layout)
+        arrays = self.compressed_indices, self.plain_indices, self.values
+        return RaggedSparse._of(arrays, self.shape, self.layout)
 
     def _check_format(self) -> None:
         """functional_call and copies in place change the buffers without telling the module."""
@@ -125,7 +119,7 @@ class SparseWeight(_private.Module):
     def _take_pattern(self, source: "SparseWeight") -> None:
         if not self._has_pattern_of(source._ragged()):
             self._set_pattern(source, self.plain_indices.device)
-            self._update_handed_out()
+            self._update_followers()
 
     def _settle(self) -> None:
         """After any change of the buffers, which are all our own."""
@@ -136,10 +130,12 @@ class SparseWeight(_private.Module):
         self._checked_format, self._checked_version = self.format, _private.version_of(self.format)
         ops._own_pattern.default(self.compressed_indices, self.plain_indices)
 
-    def _update_handed_out(self) -> None:
-        weight = self._handed_out()
-        if weight is not None and weight.values is self.values:
-            weight._assign(self._arrays(), self.shape, self.layout)
+    def _update_followers(self) -> None:
+        """What holds the Parameter has its new data, and so needs the new pattern too."""
+        for follower in list(self._followers.values()):
+            if follower.values is self.values:
+                weight = self._ragged()._transposed() if follower._is_transposed else self._ragged()
+                follower._assign(weight._arguments()[:3], weight.shape, weight.layout)
 
     def _has_pattern_of(self, other: RaggedSparse) -> bool:
         def is_same(name: str) -> bool:
@@ -161,7 +157,7 @@ class SparseWeight(_private.Module):
 
         apply(keeping_integers)
         self._settle()
-        self._update_handed_out()
+        self._update_followers()
 
     def _checked(self, state: dict[str, Any], prefix: str, assign: bool) -> RaggedSparse | None:
         """What `state` holds for this module, if anything. Raises if it cannot be loaded."""
@@ -211,13 +207,14 @@ class SparseWeight(_private.Module):
             self._set_pattern(loaded, loaded.device)
         else:
             self._settle()
-        self._update_handed_out()
+        self._update_followers()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key not in _UNSAVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._followers = weakref.WeakValueDictionary()
         self.shape = torch.Size(map(int, self.shape))
         if not self.format.is_meta:
             self._checked({key: getattr(self, key) for key in _stored.KEYS}, "", assign=True)
