@@ -97,9 +97,10 @@ def write_report(stages, path):
 
 
 def stages_for(is_rehearsal):
+    device = "emulated" if is_rehearsal else "cuda"
     tests = [
         *PYTEST,
-        f"--devices={'emulated' if is_rehearsal else 'cuda'}",
+        f"--devices={device}",
         "--hypothesis-profile=brief",
     ]
     files = [
@@ -134,10 +135,7 @@ def stages_for(is_rehearsal):
         ),
         Stage(
             "Tests",
-            [
-                [*tests, file, "-k", "emulated" if is_rehearsal else "cuda or test_gpu"]
-                for file in files
-            ],
+            [[*tests, file, "-k", f"{device} or test_gpu"] for file in files],
             160,
             CORES,
             one_thread,
