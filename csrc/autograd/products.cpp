@@ -9,10 +9,6 @@ namespace {
 
 using at::Scalar;
 
-SymIntArrayRef batch_of(const Tensor& matrices) {
-  return matrices.sym_sizes().slice(0, matrices.dim() - 2);
-}
-
 // Gradients take the memory order of their operand, so that a view's backward copies nothing.
 bool is_column_major(const Tensor& matrices) {
   return TORCH_GUARD_OR_FALSE(matrices.sym_stride(-2).sym_eq(1)) &&
@@ -65,7 +61,7 @@ Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code, c
   const auto backward = [&] {
     const SymFormat format = SymFormat::decode(code);
     const SymIntArrayRef copies = values.sym_sizes().slice(0, batch.size() - format.batch_dim());
-    const SymDimVector dense_batch = gradient_batch(format, batch_of(dense), batch);
+    const SymDimVector dense_batch = gradient_batch(format, batch_of(dense.sym_sizes()), batch);
     return Backward{"SparseMatmulBackward",
                     multiply_vjp,
                     {values, values.requires_grad() ? dense : Tensor()},
@@ -99,15 +95,15 @@ Gradients sample_vjp(const Tensor& given, const Saved& saved) {
   const Scalar scale = constants[kScale].toScalar().conj();
   const SymFormat format = format_of(saved);
   const SymDimVector full =
-      *broadcast(*broadcast(batch_of(x), batch_of(y)),
+      *broadcast(*broadcast(batch_of(x.sym_sizes()), batch_of(y.sym_sizes())),
                  joined(constants[kCopies].toSymIntVector(), format.batch_shape()));
   Gradients out(2);
   if (needs[0]) {
     out[0] = call::multiply(grad, indices, format.encode(), y.mH(),
-                            gradient_batch(format, batch_of(x), full), scale, is_column_major(x));
+                            gradient_batch(format, batch_of(x.sym_sizes()), full), scale, is_column_major(x));
   }
   if (needs[1]) {
-    out[1] = adjoint_product(grad, saved, x, gradient_batch(format, batch_of(y), full),
+    out[1] = adjoint_product(grad, saved, x, gradient_batch(format, batch_of(y.sym_sizes()), full),
                              scale.conj(), is_column_major(y.mT()))
                  .mH();
   }

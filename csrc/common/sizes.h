@@ -35,6 +35,11 @@ SymInt product(SymIntArrayRef sizes);
 DimVector joined(IntArrayRef first, IntArrayRef second);
 SymDimVector joined(SymIntArrayRef first, SymIntArrayRef second);
 
+// All but the last two sizes.
+inline SymIntArrayRef batch_of(SymIntArrayRef shape) {
+  return shape.slice(0, shape.size() - 2);
+}
+
 // With ones in front, up to `rank` sizes.
 SymDimVector with_rank(SymIntArrayRef sizes, size_t rank);
 // The broadcast shape, or nothing.

@@ -20,10 +20,6 @@ Sparse as_matrices(const Sparse& input, bool prefers_columns) {
   return rearranged(input, matrices);
 }
 
-SymIntArrayRef batch_of(SymIntArrayRef shape) {
-  return shape.slice(0, shape.size() - 2);
-}
-
 Tensor with_batch_dims(const Tensor& matrices, size_t count) {
   Tensor result = matrices;
   while (result.dim() < static_cast<int64_t>(count) + 2) {

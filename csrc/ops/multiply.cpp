@@ -43,37 +43,19 @@ class Multiplication {
     if (regrouping_.is_needed() || gathers || out_.size(-1) > 1) {
       pattern_.validate();
     }
-    Regrouped regrouped;
-    if (regrouping_.is_needed()) {
-      regrouped = regrouping_.apply(device_, pattern_);
-      task.order = regrouped.order.const_data_ptr<int64_t>();
-    } else {
-      task.check = pattern_.pending_check();
+    const Regrouped regrouped =
+        regrouping_.is_needed() ? regrouping_.apply(device_, pattern_) : Regrouped{};
+    if (gathers || regrouped.lines.defined()) {
+      dense_ = columns.at_entries(device_, pattern_);
     }
     if (regrouped.lines.defined()) {
-      dense_ = columns.at_entries(device_, pattern_);
       multiply_listed_lines(task, regrouped);
       return;
     }
     if (regrouping_.is_needed()) {
-      task.pattern = regrouping_.view(regrouped);
-    }
-    Tensor plain;
-    if (gathers) {
-      dense_ = columns.at_entries(device_, pattern_);
-      plain = regrouping_.is_needed() ? regrouped.order
-                                      : at::arange(pattern_.nse(), pattern_.tensors()[0].options());
-    } else if (regrouping_.summed() > 1) {
-      plain = stack_summed_matrices(regrouped.plain);
-    }
-    Tensor offsets;
-    if (plain.defined()) {
-      // A kernel takes the two arrays in one dtype.
-      offsets =
-          (regrouping_.is_needed() ? regrouped.offsets : pattern_.tensors()[0]).to(plain.dtype());
-      task.pattern.offsets = index_array(offsets);
-      task.pattern.plain = index_array(plain);
-      task.pattern.width = dense_.size(-2) / format_.block_columns;
+      use_regrouped_lines(task, regrouped, gathers);
+    } else {
+      use_own_lines(task, gathers);
     }
     if (gathers || !is_mostly_unread) {
       take_batch_as_columns();
@@ -87,6 +69,33 @@ class Multiplication {
  private:
   int64_t pattern_size(int64_t dim) const {
     return dim < copy_dims_ ? 1 : format_.shape[dim - copy_dims_];
+  }
+
+  // In these two, `is_gathered` says that the operand has rows for each entry.
+  void use_own_lines(SpmmTask& task, bool is_gathered) {
+    task.check = pattern_.pending_check();
+    if (is_gathered) {
+      const Tensor& offsets = pattern_.tensors()[0];
+      use_indices(task, offsets, at::arange(pattern_.nse(), offsets.options()));
+    }
+  }
+
+  void use_regrouped_lines(SpmmTask& task, const Regrouped& regrouped, bool is_gathered) {
+    task.pattern = regrouping_.view(regrouped);
+    task.order = regrouped.order.const_data_ptr<int64_t>();
+    if (is_gathered) {
+      use_indices(task, regrouped.offsets, regrouped.order);
+    } else if (regrouping_.summed() > 1) {
+      use_indices(task, regrouped.offsets, stack_summed_matrices(regrouped.plain));
+    }
+  }
+
+  // `plain` indexes the operand as it is now. A kernel takes the two arrays in one dtype.
+  void use_indices(SpmmTask& task, const Tensor& offsets, const Tensor& plain) {
+    indices_ = {offsets.to(plain.dtype()), plain};
+    task.pattern.offsets = index_array(indices_[0]);
+    task.pattern.plain = index_array(indices_[1]);
+    task.pattern.width = dense_.size(-2) / format_.block_columns;
   }
 
   // Puts the operand's matrices for each sum one below the other, and returns `plain` for that. It
@@ -140,6 +149,7 @@ class Multiplication {
     const Tensor whole = out_;
     const ColumnOperand rows(whole, format_.transposed());
     task.pattern = {index_array(regrouped.offsets), index_array(regrouped.order), 1, nse, nse, nse};
+    task.order = regrouped.order.const_data_ptr<int64_t>();
     out_ = rows.empty_at_entries(device_, nse);
     launch(task);
     device_.fill_with_zeros(whole);
@@ -187,6 +197,7 @@ class Multiplication {
   Tensor values_;
   Tensor dense_;
   Tensor out_;
+  std::array<Tensor, 2> indices_;  // Made for this call.
 };
 
 }  // namespace
