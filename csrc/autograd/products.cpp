@@ -1,8 +1,11 @@
 // The two products, which are each other's gradients. Under autocast they run in the lower
 // precision.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/where.h>
 
 #include "autograd/rules.h"
+#include "ops/allocator.h"
 
 namespace sparse_ext {
 namespace {
@@ -86,12 +89,26 @@ Tensor mapped_multiply(const Tensor& values, TensorList indices, SymIntArrayRef 
                       0);
 }
 
+// A gradient as large as attention's scores costs more in page faults than in arithmetic, unless it
+// goes on huge pages as an operator's result does.
+Tensor kept_gradient(const Tensor& grad, const Tensor& keep) {
+  const auto is_plain = [](const Tensor& t) {
+    return t.is_cpu() && !at::isTensorSubclassLike(t) && !internals::is_transformed(t) &&
+           !internals::has_derivative(t);
+  };
+  if (!is_plain(grad) || !is_plain(keep) || !grad.is_contiguous() || grad.sizes() != keep.sizes()) {
+    return kept(grad, keep);
+  }
+  Tensor out = empty_on_cpu(grad.sizes(), grad.scalar_type());
+  return at::where_out(out, keep, grad, grad.new_zeros({}));
+}
+
 Gradients sample_vjp(const Tensor& given, const Saved& saved) {
   enum { kFormat, kScale, kCopies };
   const auto& [tensors, indices, constants, needs] = saved;
   const Tensor& x = tensors[0];
   const Tensor& y = tensors[1];
-  const Tensor grad = tensors[2].defined() ? kept(given, tensors[2]) : given;
+  const Tensor grad = tensors[2].defined() ? kept_gradient(given, tensors[2]) : given;
   const Scalar scale = constants[kScale].toScalar().conj();
   const SymFormat format = format_of(saved);
   const SymDimVector full =
@@ -100,7 +117,8 @@ Gradients sample_vjp(const Tensor& given, const Saved& saved) {
   Gradients out(2);
   if (needs[0]) {
     out[0] = call::multiply(grad, indices, format.encode(), y.mH(),
-                            gradient_batch(format, batch_of(x.sym_sizes()), full), scale, is_column_major(x));
+                            gradient_batch(format, batch_of(x.sym_sizes()), full), scale,
+                            is_column_major(x));
   }
   if (needs[1]) {
     out[1] = adjoint_product(grad, saved, x, gradient_batch(format, batch_of(y.sym_sizes()), full),
