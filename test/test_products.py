@@ -10,7 +10,8 @@ import oracle
 import strategies
 import torch_sparse_ext as tse
 from calls import as_leaf, gradient_as_dense
-from oracle import BSC, BSR, COO, CSC, CSR, assert_product, dense_of, stored_in, wide
+from checks import check_masked_matmul, check_matmul
+from oracle import BSC, BSR, COO, CSC, CSR, dense_of, stored_in, wide
 from strategies import NUMBERS, Case, cases, random_values, restrided, stridings
 
 widths = st.sampled_from([1, 2, 3, 4, 7, 8, 16, 17, 40, 0])
@@ -22,30 +23,6 @@ def batches_for(draw, batch):
     own = [draw(st.sampled_from([size, size, 1] if size != 1 else [1, 2])) for size in batch]
     full = [*draw(st.lists(st.integers(1, 2), max_size=1)), *own]
     return tuple(full[draw(st.integers(0, len(full))) :])
-
-
-def check_matmul(s, other, sparse_is_left):
-    a, b = (s, other) if sparse_is_left else (other, s)
-    x, y = (dense_of(s), wide(other)) if sparse_is_left else (wide(other), dense_of(s))
-    result = tse.matmul(a, b)
-    assert result.dtype == other.dtype
-    assert result.is_contiguous()
-    x, y = x.cpu(), y.cpu()  # CUDA has no integer product.
-    assert_product(result.cpu(), x @ y, x.abs() @ y.abs(), x.shape[-1])
-
-
-def check_masked_matmul(x, y, mask, scale=1, fill=0):
-    result = tse.masked_matmul(x, y, mask, scale=scale, fill=fill)
-    oracle.assert_valid(result)
-    assert (type(result), result.layout, result.dtype) == (type(mask), mask.layout, x.dtype)
-    assert oracle.blocksize_of(result) == oracle.blocksize_of(mask)
-    stored = stored_in(mask).cpu()
-    keep = dense_of(mask).cpu() != 0 if mask.dtype == torch.bool else stored
-    x, y = wide(x).cpu(), wide(y).cpu()
-    exact = torch.where(keep, scale * (x @ y), fill) * stored
-    assert torch.equal(stored_in(result).cpu(), stored.expand(exact.shape))
-    actual = dense_of(result).to(result.dtype).cpu()
-    assert_product(actual, exact, abs(scale) * (x.abs() @ y.abs()) * keep, x.shape[-1])
 
 
 @pytest.mark.parametrize("sparse_is_left", [True, False])

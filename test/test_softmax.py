@@ -9,17 +9,9 @@ import oracle
 import strategies
 import torch_sparse_ext as tse
 from calls import convert_like
-from oracle import BSC, BSR, CSR, dense_of, stored_in
+from checks import check_softmax
+from oracle import BSC, BSR, CSR, dense_of
 from strategies import REAL, Case, cases
-
-
-def check_softmax(s, dim):
-    result = tse.softmax(s, dim)
-    oracle.assert_valid(result)
-    assert (type(result), result.layout, result.dtype) == (type(s), s.layout, s.dtype)
-    assert torch.equal(stored_in(result), stored_in(s))
-    exact = oracle.softmax_of(dense_of(s), stored_in(s), dim)
-    oracle.assert_product(dense_of(result).to(s.dtype), exact, exact, s.shape[dim] + 8)
 
 
 @given(cases(REAL, min_dims=1), st.data())
