@@ -18,7 +18,7 @@ WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n $(JOBS)')" 2> /dev/null)
 # conda keeps c10's headers in the environment's own folder.
 C10_INCLUDE = $(if $(wildcard $(TORCH)/include/c10),$(TORCH),$(abspath $(TORCH)/../../../..))/include
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-EMULATION = $(MAKE) -s -j$(JOBS) -f test/emulation/Makefile TORCH_INCLUDE=$(C10_INCLUDE)
+TOOLKIT := $(or $(CUDA_HOME),$(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc))))
 
 .PHONY: build emulation demo test gpu test-cuda gpu-report cuda-code bench lint format sanitized test-sanitized \
 	fuzz test-cmake clean
@@ -34,14 +34,15 @@ build: $(ENVIRONMENT)
 	touch $@
 
 emulation: $(ENVIRONMENT)
-	@$(EMULATION)
+	@$(if $(TOOLKIT),$(MAKE) -s -j$(JOBS) -f test/emulation/Makefile \
+		TORCH_INCLUDE=$(C10_INCLUDE) CUDA_HOME=$(TOOLKIT))
 
 demo: build
 	@PYTHONPATH=. $(PYTHON) examples/demo.py $(ARGS)
 
 # Test processes run side by side, so their idle threads must not spin.
 test: build emulation
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(WORKERS) $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(WORKERS) $(or $(ARGS),--every-kernel)
 
 gpu: $(ENVIRONMENT)
 	@$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('no GPU is visible to torch')"
@@ -64,8 +65,8 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp csrc/cuda/*.cu test/emulation/*.cpp | xargs -P$(JOBS) -n1 \
-		build_support/tidy.sh $(C10_INCLUDE)
+	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp $(if $(TOOLKIT),csrc/cuda/*.cu test/emulation/*.{cpp,cu}) | \
+		xargs -P$(JOBS) -n1 build_support/tidy.sh $(C10_INCLUDE) "$(TOOLKIT)"
 
 format: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check --fix-only --quiet
@@ -81,11 +82,9 @@ RUN_SANITIZED = cd $(SANITIZED) && \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048 \
 	UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive \
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
-	SPARSE_EXT_EMULATION=$(CURDIR)/build/emulation-sanitized/libemulation.so \
 	$(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
 
-sanitized: build
-	@$(EMULATION) SANITIZE=1
+sanitized: build emulation
 	@$(CONFIGURE) -S . -B $(SANITIZED)/cmake -DSPARSE_EXT_CUDA=OFF -DCMAKE_PREFIX_PATH=$(TORCH)
 	@cmake --build $(SANITIZED)/cmake -j$(JOBS)
 	@rm -rf $(SANITIZED)/torch_sparse_ext && cp -r torch_sparse_ext $(SANITIZED)/

@@ -1,9 +1,10 @@
 #!/bin/sh
-# Usage: tidy.sh TORCH_INCLUDE FILE. CUDA files are read as C++, through the emulation's headers.
-case $2 in
+# Usage: tidy.sh TORCH_INCLUDE CUDA_HOME FILE. CUDA files are read as C++.
+case $3 in
   csrc/cpu/*) device=-fopenmp ;;
-  *) device="-Itest/emulation/include -include cuda_runtime.h" ;;
+  *.cu) device="-isystem $2/include -include build_support/tidy_cuda.h" ;;
+  *) device="-isystem $2/include" ;;
 esac
-report=$(clang-tidy --quiet "$2" -- -x c++ -std=c++20 -Icsrc -isystem "$1" $device 2>&1) && exit
+report=$(clang-tidy --quiet "$3" -- -x c++ -std=c++20 -Icsrc -isystem "$1" $device 2>&1) && exit
 echo "$report"
 exit 1

@@ -1,5 +1,7 @@
 """A test that takes `device` runs on the CPU, the emulated GPU, and a GPU if there is one."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -21,6 +23,9 @@ settings.load_profile("usual")
 
 def pytest_addoption(parser):
     parser.addoption("--devices", default=",".join(devices.NAMES), help="comma-separated")
+    parser.addoption(
+        "--every-kernel", action="store_true", help="fail unless every CUDA kernel is launched"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -35,6 +40,8 @@ def device(request):
     """Its name. Tensors that a test makes without naming a device go there."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if request.param == "emulated" and devices.NO_EMULATION:
+        pytest.skip(devices.NO_EMULATION)
     with devices.using(request.param):
         yield request.param
 
@@ -51,6 +58,8 @@ def host_device(device):
 def emulation(request):
     if "emulated" not in request.config.getoption("devices"):
         pytest.skip("the emulated device is not selected")
+    if devices.NO_EMULATION:
+        pytest.skip(devices.NO_EMULATION)
     with devices.using("emulated"):
         yield devices.emulation()
 
@@ -60,7 +69,40 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def pytest_terminal_summary(terminalreporter):
+LAUNCHES = Counter()  # Of each CUDA kernel under emulation, in all processes.
+
+
+def unreached():
+    return [name for name, count in LAUNCHES.items() if count == 0]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    LAUNCHES.update(getattr(node, "workeroutput", {}).get("launches", {}))
+
+
+def pytest_sessionfinish(session):
+    if devices.emulation.cache_info().currsize:
+        LAUNCHES.update(devices.launches_by_kernel())
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["launches"] = dict(LAUNCHES)
+    elif (
+        session.config.getoption("every_kernel")
+        and not devices.NO_EMULATION
+        and (unreached() or not LAUNCHES)
+    ):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if devices.NO_EMULATION:
+        terminalreporter.line(f"the CUDA kernels were not emulated: {devices.NO_EMULATION}")
+    elif LAUNCHES:
+        reached = len(LAUNCHES) - len(unreached())
+        terminalreporter.line(f"the emulation reached {reached} of {len(LAUNCHES)} CUDA kernels")
+    if config.getoption("every_kernel"):
+        for name in devices.demangled(unreached()):
+            terminalreporter.line(f"not reached: {name}", red=True)
     info = tse.build_info()
     terminalreporter.line(
         f"torch {info['torch']}, nvcc {info['cuda']}, instruction set: {info['instruction_set']}"

@@ -1,9 +1,12 @@
-"""The three devices. The emulated one is CPU tensors served by the kernels of csrc/cuda/."""
+"""The three devices. The emulated one is CPU tensors served by nvcc's code for csrc/cuda/."""
 
 import contextlib
 import ctypes
 import functools
 import os
+import shutil
+import subprocess
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -12,17 +15,37 @@ import torch_sparse_ext as tse
 
 NAMES = ("cpu", "emulated", "cuda")
 ROOT = Path(__file__).resolve().parents[1]
+LIBRARY = ROOT / "build/emulation/libemulation.so"
+NO_EMULATION = (
+    "" if shutil.which("nvcc") or os.environ.get("CUDA_HOME") else "the emulation needs nvcc"
+)
+
+
+class Traffic(ctypes.Structure):
+    """Bytes read from global memory."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in ("total", "in_vectors", "most_of_a_thread")]
 
 
 @functools.cache
 def emulation():
-    path = Path(os.environ.get("SPARSE_EXT_EMULATION", ROOT / "build/emulation/libemulation.so"))
-    if not path.exists():
-        raise RuntimeError(f"{path} is missing: run `make emulation`")
-    library = ctypes.CDLL(str(path))
+    if not LIBRARY.exists():
+        raise RuntimeError(f"{LIBRARY} is missing: run `make emulation`")
+    library = ctypes.CDLL(str(LIBRARY))
     library.emulation_backend.restype = ctypes.c_void_p
     library.emulation_host_waits.restype = library.emulation_launches.restype = ctypes.c_int64
+    library.emulation_violations.restype = library.emulation_kernels.restype = ctypes.c_char_p
+    library.emulation_traffic.restype = Traffic
     return library
+
+
+def launches_by_kernel():
+    lines = emulation().emulation_kernels().decode().splitlines()
+    return Counter({name: int(count) for name, count in map(str.split, lines)})
+
+
+def demangled(names):
+    return subprocess.check_output(["c++filt"], input="\n".join(names), text=True).splitlines()
 
 
 def _substitute(backend):
@@ -42,6 +65,15 @@ def using(name):
             yield
     finally:
         _substitute(None)
+    # Also one that the caller took for the error that it expected.
+    if name == "emulated" and (violations := emulation().emulation_violations()):
+        raise AssertionError(violations.decode())
+
+
+def error_start(name, function=r"\S+"):
+    """A regular expression for the library's errors. A device-side assert names no function."""
+    named = f"sparse_ext::{function}: "
+    return named if name == "cpu" else f"({named}|sparse_ext: device-side assert: )"
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The emulation can fail, and what it counts is within the documented budget."""
 
+import ctypes
 import math
 import re
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import pytest
 import torch
 
+import devices
 import torch_sparse_ext as tse
 from devices import ROOT
 from oracle import BSR, COO, CSC, CSR
@@ -16,32 +18,99 @@ from waits import without_waits
 
 def run_planted(name):
     program = ROOT / "build/emulation/planted"
-    return subprocess.run(
+    done = subprocess.run(
         [program, name], env={"ASAN_OPTIONS": "detect_leaks=0"}, capture_output=True, text=True
     )
+    return done.returncode, done.stdout.strip()
 
 
-def test_a_sound_kernel_passes(emulation):
-    assert run_planted("sound").returncode == 0
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("block_barrier", "31 32"),
+        ("warp_barrier", "31 32"),
+        ("async_copy", "31 32"),
+        ("atomic_or", "3 63"),
+        ("unwritten_read", "-1 -1"),
+    ],
+)
+def test_a_kernel_with_no_race_runs(emulation, name, ends):
+    assert run_planted(name) == (0, ends)
 
 
 @pytest.mark.parametrize(
     ("name", "report"),
     [
-        ("global_overrun", "heap-buffer-overflow"),
-        ("shared_overrun", "AddressSanitizer"),
+        ("global_overrun", "out of bounds, at st.global"),
+        ("shared_overrun", "out of bounds, at st.shared"),
         ("misaligned_load", "misaligned"),
-        ("divergent_barrier", "barrier"),
-        ("divergent_shuffle", "shuffle"),
-        ("missing_barrier", "poisoned memory"),
+        ("divergent_barrier", "a barrier was not reached"),
+        ("divergent_shuffle", "a shuffle .* was not reached"),
+        ("missing_barrier", r"race in shared memory: thread \d+ reads what thread \d+ writes"),
+        ("half_warp_barrier", "race in shared memory"),
+        ("overwrite_while_read", r"race in shared memory: thread \d+ writes what thread \d+ reads"),
+        ("plain_or", "race in global memory: .* in another block"),
+        ("early_read", "cp.async is used before its wait"),
+        ("wait_without_barrier", "cp.async is used before its wait|race in shared memory"),
         ("too_many_threads", "exceeds the limits"),
-        ("wrong_stream", "stream"),
+        ("wrong_stream", "not on the current stream"),
+        ("unknown_instruction", "unknown instruction nanosleep"),
+        ("failed_assert", "device-side assert: values must be digits"),
     ],
 )
 def test_a_planted_fault_is_found(emulation, name, report):
-    result = run_planted(name)
-    assert result.returncode != 0
-    assert report in result.stderr
+    status, output = run_planted(name)
+    assert status == 1
+    assert re.search(report, output)
+
+
+def test_the_library_catches_only_its_own_faults():
+    """So it cannot catch an emulated device-side assert, which is of another type."""
+    sources = "".join(path.read_text() for path in (ROOT / "csrc").rglob("*.*"))
+    assert set(re.findall(r"catch \((?:const )?([\w:.]+)", sources)) == {"Fault"}
+
+
+def run_ptx(emulation, ptx, name, threads, shared_bytes, arguments):
+    pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    emulation.emulation_run(
+        ptx.encode(), name.encode(), threads, ctypes.c_size_t(shared_bytes), pointers
+    )
+
+
+def test_a_violation_fails_a_test_that_swallows_the_error(emulation):
+    with pytest.raises(AssertionError, match="a trap"), devices.using("emulated"):
+        run_ptx(emulation, ".entry broken()\n{\ntrap;\n}\n", "broken", 32, 0, [])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_model_of_tensor_cores_runs_tritons_product(emulation, dtype):
+    pytest.importorskip("triton")
+    from triton_product import SIDE, THREADS, compiled_for_sm_80
+
+    ptx, shared_bytes = compiled_for_sm_80(dtype)
+    assert all(name in ptx for name in ("cp.async.cg", "ldmatrix", "mma.sync"))
+    depth = 160
+    a, b = (
+        torch.randint(-8, 9, (SIDE, depth)).to(dtype),
+        torch.randint(-8, 9, (depth, SIDE)).to(dtype),
+    )
+    out = torch.empty(SIDE, SIDE)
+    arguments = [
+        ctypes.c_uint64(n) for n in (a.data_ptr(), b.data_ptr(), out.data_ptr(), depth, 0, 0)
+    ]
+    run_ptx(emulation, ptx, "product", THREADS, shared_bytes, arguments)
+    assert torch.equal(out, a.float() @ b.float())
+
+    run_ptx(
+        emulation,
+        re.sub(r"cp.async.wait_group\s+\d+;", "", ptx),
+        "product",
+        THREADS,
+        shared_bytes,
+        arguments,
+    )
+    assert b"before its wait" in emulation.emulation_violations()
 
 
 def counted(counter, call):
@@ -119,7 +188,7 @@ def test_launches_do_not_grow_with_the_batch(emulation):
             ),
         )
 
-    assert launches(2) == launches(40)
+    assert launches(40) == launches(200)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4), (2, 0, 4), (2, 4, 0)])

@@ -9,6 +9,7 @@ import torch
 import oracle
 import strategies
 import torch_sparse_ext as tse
+from devices import error_start
 from oracle import BSR, COO, CSR
 from strategies import Case, every_kind, name_of
 
@@ -135,7 +136,7 @@ def test_what_is_no_tensor(case, other):
 @pytest.mark.parametrize("case", every_kind((2, 4, 6), density=0.9), ids=name_of)
 def test_too_small_an_nse(host_device, case):
     for x in (case.build(), oracle.dense_of(case.build())):
-        with pytest.raises(RuntimeError, match=r"to_sparse_csr: .*nse"):
+        with pytest.raises(RuntimeError, match=error_start(host_device, "to_sparse_csr") + ".*nse"):
             tse.to_sparse_csr(x, nse=2)
 
 
@@ -193,7 +194,7 @@ def test_malformed_indices(host_device, case):
         before = [array.clone() for array in oracle.arrays_of(s)]
         takes_any_order = name in ("repeated", "unsorted") and not case.ragged
         for operator in OPERATORS + ([] if takes_any_order else CONVERSIONS):
-            with pytest.raises(RuntimeError, match=r"sparse_ext::.*(expected|must)"):
+            with pytest.raises(RuntimeError, match=error_start(host_device) + ".*(expected|must)"):
                 operator(s)
         assert all(map(torch.equal, before, oracle.arrays_of(s))), name
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 from collections import Counter
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oracle
 import torch_sparse_ext as tse
+from devices import error_start
 from layers import sparse_layer
 from oracle import BSR, COMPRESSED, CSC, CSR, dense_of
 from strategies import Case, every_kind, name_of
@@ -263,6 +265,6 @@ def test_no_change_behind_every_counter_crashes_a_kernel(host_device, case, arra
                 try:
                     use()
                 except RuntimeError as error:
-                    assert "sparse_ext::" in str(error)
+                    assert re.search(error_start(host_device), str(error))
                     refusals += 1
     assert refusals > 0

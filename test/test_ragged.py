@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import oracle
 import strategies
 import torch_sparse_ext as tse
+from devices import error_start
 from oracle import BSR, COMPRESSED, COO, CSC, CSR, dense_of, stored_in
 from strategies import Case, cases, every_kind, name_of
 
@@ -136,7 +137,8 @@ def test_the_constructor_checks_its_arguments(host_device, changes, detail):
     arguments = {
         k: torch.tensor(v) if isinstance(v, list) else v for k, v in (good | changes).items()
     }
-    with pytest.raises(RuntimeError, match=f"sparse_ext::RaggedSparse: .*{re.escape(detail)}"):
+    start = error_start(host_device, "RaggedSparse")
+    with pytest.raises(RuntimeError, match=f"{start}.*{re.escape(detail)}"):
         tse.RaggedSparse(**arguments)
 
 

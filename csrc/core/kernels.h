@@ -17,7 +17,8 @@ struct PatternKernels {
   void (*check_compressed)(Stream, const Compressed&, bool sorted);
   // Checks that coordinates are in range and, with `sorted`, strictly in row-major order.
   void (*check_coordinates)(Stream, const Coordinates&, bool sorted);
-  // Checks that the task's `out` and `order` are the transpose of its `in`.
+  // Checks that the task's `out` and `order` are the transpose of its `in`. Null on a GPU, where a
+  // failed check is fatal.
   void (*check_transpose)(Stream, const TransposeTask&);
   // Between torch's (matrices, lines + 1) offsets and the stacked ones of `stacked`, whose
   // matrices have equal NSEs. Both check that each matrix has its share.
@@ -63,14 +64,20 @@ struct ValueKernels {
 
 struct ConversionKernels {
   MarkLayout (*layout)(const BlockGrid&);
-  // Sets a bit for each block with a nonzero, and writes each segment's count.
+  // Sets a bit for each block with a nonzero, and writes each segment's count over a zero.
   void (*mark)(Stream, const BlockGrid&, uint64_t* bits, int64_t* counts);
+  // Writes the offsets as write_offsets does, and the entries, of which there are some.
   void (*fill)(Stream, const BlockGrid&, const FillTask&);
 };
 
+// What a copy of an operand should have contiguous, if the kernels want one.
+enum class Contiguous { AsItIs, Rows, Columns };
+
 struct ComputeKernels {
-  // Whether products of these blocks want strided operands whose rows are contiguous.
-  bool (*wants_contiguous_rows)(int64_t block_rows, int64_t block_columns);
+  // For products of these blocks with a strided operand of `columns` columns.
+  Contiguous (*wanted_order)(Element, int64_t block_rows, int64_t block_columns, const Matrices&,
+                             int64_t columns);
+  int64_t (*spmm_scratch_bytes)(const SpmmTask&);
   void (*spmm)(Stream, const SpmmTask&);
   void (*sddmm)(Stream, const SddmmTask&);
   void (*reduce_rows)(Stream, const RowTask&);

@@ -59,8 +59,9 @@ struct Compressed {
 
   SPARSE_HD int64_t all_lines() const { return matrices * lines; }
 
-  SPARSE_HD int64_t checked_plain(int64_t entry) const {
-    const int64_t index = plain[entry];
+  SPARSE_HD int64_t checked_plain(int64_t entry) const { return checked(plain[entry]); }
+
+  SPARSE_HD int64_t checked(int64_t index) const {
     SPARSE_REQUIRE(static_cast<uint64_t>(index) < static_cast<uint64_t>(width),
                    "plain_indices must be within the size", ", but index ", index,
                    " is out of bounds for size ", width);

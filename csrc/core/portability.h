@@ -74,11 +74,12 @@ inline __attribute__((always_inline)) void prefetch(const void* base, uint64_t b
 }  // namespace sparse_ext
 
 // A check on data inside a kernel: a device-side assert with `rule` on a GPU (whatever NDEBUG
-// says), and on the host a Fault with `rule` and the details after it.
+// says), and on the host a Fault with `rule` and the details after it. The trap tells the compiler
+// that no register has to outlive the call.
 #if defined(__CUDA_ARCH__)
 extern "C" __host__ __device__ void __assert_fail(const char*, const char*, unsigned int,
                                                   const char*) noexcept;
-#define SPARSE_FAIL(rule, ...) __assert_fail(rule, __FILE__, __LINE__, "sparse_ext")
+#define SPARSE_FAIL(rule, ...) (__assert_fail(rule, __FILE__, __LINE__, "sparse_ext"), __trap())
 #elif !defined(SPARSE_FAIL)
 #define SPARSE_FAIL(...) ::sparse_ext::throw_fault(__VA_ARGS__)
 #endif

@@ -43,7 +43,7 @@ struct MarkLayout {
 struct FillTask {
   const uint64_t* bits = nullptr;
   const int64_t* starts = nullptr;  // The entries before each segment, without padding.
-  Compressed out;                   // Its offsets are already written.
+  Compressed out;
   char* values = nullptr;
   bool* is_stored = nullptr;  // Per entry, false for a filler. Null without padding.
 };
@@ -128,6 +128,8 @@ struct SpmmTask {
   Matrices out;
   int64_t columns = 0;
   Constant scale;
+  bool allows_tf32 = false;
+  void* scratch = nullptr;  // Of spmm_scratch_bytes.
 };
 
 // out = scale * (x @ y_transposed^T) at the blocks of a stacked BSR pattern, or fill. The batch
@@ -144,6 +146,7 @@ struct SddmmTask {
   int64_t depth = 0;
   Constant scale;
   Constant fill;
+  bool allows_tf32 = false;
   const bool* keep = nullptr;  // Shaped like out: false selects fill. Null keeps all.
   void* out = nullptr;
 };

@@ -305,7 +305,9 @@ void fill_entries(const BlockGrid& grid, const FillTask& task) {
   });
 }
 
-void fill(Stream, const BlockGrid& grid, const FillTask& task) {
+void fill(Stream stream, const BlockGrid& grid, const FillTask& task) {
+  kernels().patterns.write_offsets(stream, {const_cast<int64_t*>(task.starts)},
+                                   layout(grid).segments, task.is_stored != nullptr, task.out);
   if (task.is_stored != nullptr) {
     std::fill_n(task.is_stored, task.out.nse, true);
   }

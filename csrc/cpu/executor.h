@@ -13,6 +13,7 @@ namespace sparse_ext::cpu {
 struct Executor {
   static constexpr int64_t kChunk = 64;
   static constexpr int kPieceBytes = 512;
+  static constexpr int64_t kLongestRun = 0;
 
   template <class F>
   static void for_each(Stream, int64_t count, const F& f, int64_t weight = 1) {
@@ -57,12 +58,25 @@ struct Executor {
         });
   }
 
+  template <class F, class OfLine, class G>
+  static void for_each_and_entries(Stream stream, int64_t count, const F& f, int64_t weight,
+                                   const Compressed& pattern, const OfLine& of_line, const G& g) {
+    for_each(stream, count, f, weight);
+    if (pattern.plain.data != nullptr) {
+      for_each_item(stream, pattern, Divisor(1), of_line, g);
+    }
+  }
+
   static void zero(Stream, void* data, int64_t bytes) {
     constexpr int64_t kPiece = 64;
     parallel_ranges(ceil_div(bytes, kPiece), 2, [&](int64_t begin, int64_t end) {
       std::memset(static_cast<char*>(data) + begin * kPiece, 0,
                   smaller(end * kPiece, bytes) - begin * kPiece);
     });
+  }
+
+  static void atomic_store(int64_t* place, int64_t value) {
+    __atomic_store_n(place, value, __ATOMIC_RELAXED);
   }
 
   static void atomic_max(int64_t* place, int64_t value) {

@@ -10,8 +10,12 @@ void inclusive_scan(Stream, int64_t* data, int64_t count) {
 }
 
 // The CPU products pack their operands themselves, a cache-sized piece at a time.
-bool wants_contiguous_rows(int64_t, int64_t) {
-  return false;
+Contiguous wanted_order(Element, int64_t, int64_t, const Matrices&, int64_t) {
+  return Contiguous::AsItIs;
+}
+
+int64_t spmm_scratch_bytes(const SpmmTask&) {
+  return 0;
 }
 
 }  // namespace
@@ -23,7 +27,7 @@ const Kernels& kernels() {
                              key_kernels(),
                              value_kernels(),
                              conversion_kernels(),
-                             {wants_contiguous_rows, spmm, sddmm, reduce_rows},
+                             {wanted_order, spmm_scratch_bytes, spmm, sddmm, reduce_rows},
                              &shortcuts};
   return table;
 }

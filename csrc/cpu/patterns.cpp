@@ -42,6 +42,7 @@ void check_lines(const Compressed& pattern, Range lines, Check check) {
 PatternKernels pattern_kernels() {
   PatternKernels table = portable::pattern_kernels<Executor>();
   table.check_compressed = check_compressed;
+  table.check_transpose = portable::check_transpose<Executor>;
   return table;
 }
 

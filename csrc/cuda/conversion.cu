@@ -1,5 +1,6 @@
 // Strided to compressed: one bit per block, in 32-bit words along each line, whatever the order of
 // memory. A segment is a warp's worth of words.
+#include "core/portable/patterns.h"
 #include "cuda/executor.cuh"
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
@@ -11,9 +12,12 @@ SPARSE_HD int64_t words_per_line(const BlockGrid& grid) {
   return (grid.width + kWarp - 1) / kWarp;
 }
 
+SPARSE_HD int64_t segments_per_line(const BlockGrid& grid) {
+  return (words_per_line(grid) + kWarp - 1) / kWarp;
+}
+
 MarkLayout layout(const BlockGrid& grid) {
-  return {ceil_div(grid.matrices * grid.lines * words_per_line(grid), 2),
-          ceil_div(words_per_line(grid), kWarp)};
+  return {ceil_div(grid.matrices * grid.lines * words_per_line(grid), 2), segments_per_line(grid)};
 }
 
 // Splits an index into three coordinates.
@@ -38,10 +42,30 @@ struct Cube {
   }
 };
 
+// Where the marking kernels write. The counts start as zeros, and integer sums have no order.
+struct Marks {
+  unsigned* bits;
+  int64_t* counts;
+
+  // `line` counts through all matrices.
+  __device__ void count(const BlockGrid& grid, int64_t line, int64_t word, int blocks) const {
+    if (blocks > 0) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(counts) + line * segments_per_line(grid) +
+                    word / kWarp,
+                static_cast<unsigned long long>(blocks));
+    }
+  }
+
+  __device__ void write(const BlockGrid& grid, int64_t line, int64_t word, unsigned marks) const {
+    bits[line * words_per_line(grid) + word] = marks;
+    count(grid, line, word, __popc(marks));
+  }
+};
+
 // Blocks of one word, along memory. A lane loads kCount of them, and 32 / kCount lanes make a word
 // of bits. `places` is (matrices, lines, lanes).
 template <class Word, int kCount>
-__global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, unsigned* bits) {
+__global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, Marks out) {
   const Group group(kWarp / kCount);
   for (int64_t i = thread_index(); i < places.count; i += thread_count()) {
     const Cube::Place at = places(i);
@@ -59,7 +83,7 @@ __global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, 
                         : group.reduce(marks << group.lane() * kCount,
                                        [](unsigned a, unsigned b) { return a | b; });
     if (group.lane() == 0) {
-      bits[i / (kWarp / kCount)] = marks;
+      out.write(grid, at.outer * grid.lines + at.middle, at.inner / (kWarp / kCount), marks);
     }
   }
 }
@@ -67,7 +91,7 @@ __global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, 
 // Blocks of one word, across memory. A thread makes one word of bits for each of kCount lines.
 // `places` is (matrices, words, lines / kCount).
 template <class Word, int kCount>
-__global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places, unsigned* bits) {
+__global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places, Marks out) {
   for (int64_t i = thread_index(); i < places.count; i += thread_count()) {
     const Cube::Place at = places(i);
     const char* first = grid.data + grid.matrix(at.outer) + at.inner * kCount * grid.line_stride +
@@ -85,8 +109,7 @@ __global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places,
     }
     SPARSE_UNROLL
     for (int k = 0; k < kCount; ++k) {
-      bits[(at.outer * grid.lines + at.inner * kCount + k) * words_per_line(grid) + at.middle] =
-          marks[k];
+      out.write(grid, at.outer * grid.lines + at.inner * kCount + k, at.middle, marks[k]);
     }
   }
 }
@@ -95,7 +118,7 @@ __global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places,
 // `blocks` is (matrices, slower axis, faster axis), and the bits start as zeros.
 template <class Word>
 __global__ void mark_blocks(const __grid_constant__ BlockGrid grid, Cube blocks, Divisor run_words,
-                            unsigned* bits) {
+                            Marks out) {
   const int64_t count = blocks.count * run_words.value();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   for (int64_t i = thread_index(); i - lane < count; i += thread_count()) {
@@ -118,20 +141,23 @@ __global__ void mark_blocks(const __grid_constant__ BlockGrid grid, Cube blocks,
     const unsigned earlier =
         __ballot_sync(0xffffffffU, found) >> (lane - siblings) & ((1U << siblings) - 1);
     if (found && earlier == 0) {
-      atomicOr(bits + (at.outer * grid.lines + line) * words_per_line(grid) + index / kWarp,
-               1U << index % kWarp);
+      const int64_t number = at.outer * grid.lines + line;
+      const unsigned bit = 1U << index % kWarp;
+      const unsigned before =
+          atomicOr(out.bits + number * words_per_line(grid) + index / kWarp, bit);
+      out.count(grid, number, index / kWarp, __popc(bit & ~before));
     }
   }
 }
 
 template <class Word, int kCount>
-void mark_single_words(Stream stream, const BlockGrid& grid, unsigned* bits) {
+void mark_single_words(Stream stream, const BlockGrid& grid, Marks out) {
   if (grid.is_across()) {
     const Cube places(grid.matrices, words_per_line(grid), grid.lines / kCount);
-    launch(one_thread_each(stream, places.count), mark_across<Word, kCount>, grid, places, bits);
+    launch(one_thread_each(stream, places.count), mark_across<Word, kCount>, grid, places, out);
   } else {
     const Cube places(grid.matrices, grid.lines, words_per_line(grid) * (kWarp / kCount));
-    launch(one_thread_each(stream, places.count), mark_along<Word, kCount>, grid, places, bits);
+    launch(one_thread_each(stream, places.count), mark_along<Word, kCount>, grid, places, out);
   }
 }
 
@@ -146,43 +172,25 @@ bool has_vector_sweeps(const BlockGrid& grid) {
 }
 
 template <class Word>
-void mark_words(Stream stream, const BlockGrid& grid, unsigned* bits) {
+void mark_words(Stream stream, const BlockGrid& grid, Marks out) {
   if (grid.scan_runs.count > 1 || grid.scan_run_bytes > grid.scan_word_bytes) {
-    Executor::zero(stream, bits, layout(grid).words * 8);
+    Executor::zero(stream, out.bits, layout(grid).words * 8);
     const Cube blocks = grid.is_across() ? Cube(grid.matrices, grid.width, grid.lines)
                                          : Cube(grid.matrices, grid.lines, grid.width);
     const Divisor run_words(grid.scan_run_bytes / grid.scan_word_bytes);
     launch(one_thread_each(stream, blocks.count * run_words.value()), mark_blocks<Word>, grid,
-           blocks, run_words, bits);
+           blocks, run_words, out);
   } else if (has_vector_sweeps(grid)) {
-    mark_single_words<Word, kPerVector<Word>>(stream, grid, bits);
+    mark_single_words<Word, kPerVector<Word>>(stream, grid, out);
   } else {
-    mark_single_words<Word, 1>(stream, grid, bits);
-  }
-}
-
-__global__ void count_segments(const unsigned* bits, int64_t words, Divisor per_line,
-                               int64_t segments, int group_size, int64_t* counts) {
-  const Group group(group_size);
-  for (int64_t segment = group.index(); segment < segments; segment += group.count()) {
-    const Division at = per_line.split(segment);
-    const int64_t word = at.remainder * kWarp + group.lane();
-    const int count = group.sum(word < words ? __popc(bits[at.quotient * words + word]) : 0);
-    if (group.lane() == 0) {
-      counts[segment] = count;
-    }
+    mark_single_words<Word, 1>(stream, grid, out);
   }
 }
 
 void mark(Stream stream, const BlockGrid& grid, uint64_t* words, int64_t* counts) {
-  auto* bits = reinterpret_cast<unsigned*>(words);
-  with_word(grid.scan_word_bytes,
-            [&](auto word) { mark_words<decltype(word)>(stream, grid, bits); });
-  const Divisor per_line(layout(grid).segments);
-  const int64_t segments = grid.matrices * grid.lines * per_line.value();
-  const int group_size = group_size_for(words_per_line(grid));
-  launch(one_group_each(stream, segments, group_size), count_segments, bits, words_per_line(grid),
-         per_line, segments, group_size, counts);
+  with_word(grid.scan_word_bytes, [&](auto word) {
+    mark_words<decltype(word)>(stream, grid, {reinterpret_cast<unsigned*>(words), counts});
+  });
 }
 
 // The place of the set bit that has `rank` others below it.
@@ -197,58 +205,116 @@ __device__ int nth_bit(unsigned word, int rank) {
   return place;
 }
 
-// A group takes a segment. Its lanes each hold a word, and then write neighbouring entries.
-// With kCopies, an entry is one Word and is copied here. `segments` is (matrices, lines, segments).
-template <class Word, bool kCopies>
-__global__ void fill_segments(const __grid_constant__ BlockGrid grid,
-                              const __grid_constant__ FillTask task, Cube segments, int64_t share,
-                              int group_size) {
-  const Group group(group_size);
-  const int64_t per_matrix = grid.lines * segments.inner.value();
-  for (int64_t segment = group.index(); segment < segments.count; segment += group.count()) {
-    const Cube::Place at = segments(segment);
+// A segment's values are cut into slices of this many words, so that large blocks are shared out.
+constexpr int kSliceWords = 2048;
+
+struct FillPlan {
+  Cube segments;   // (matrices, lines, segments)
+  Divisor slices;  // Of a full segment.
+  Divisor entry_words;
+  Divisor run_words;
+  int64_t share;  // Of a padded matrix.
+  int group_size;
+};
+
+// The entries of a segment, fillers included. Each lane of a group holds a word of their bits.
+class Segment {
+ public:
+  __device__ Segment(const BlockGrid& grid, const FillTask& task, const FillPlan& plan,
+                     const Group& group, int64_t number)
+      : at(plan.segments(number)), first_entry(task.starts[number]), group_(group) {
     const int64_t word = at.inner * kWarp + group.lane();
     const auto length =
         static_cast<int>(larger<int64_t>(smaller<int64_t>(grid.width - word * kWarp, kWarp), 0));
-    const unsigned stored =
-        length == 0
-            ? 0
-            : reinterpret_cast<const unsigned*>(
-                  task.bits)[(at.outer * grid.lines + at.middle) * words_per_line(grid) + word];
-    unsigned present = stored;
-    int64_t first_entry = task.starts[segment];
+    const auto* bits = reinterpret_cast<const unsigned*>(task.bits);
+    stored_ =
+        length == 0 ? 0 : bits[(at.outer * grid.lines + at.middle) * words_per_line(grid) + word];
+    present_ = stored_;
     if (task.is_stored != nullptr) {
+      const int64_t per_matrix = grid.lines * plan.segments.inner.value();
       const int64_t matrix_start = task.starts[at.outer * per_matrix];
-      const int64_t missing = share - (task.starts[(at.outer + 1) * per_matrix] - matrix_start);
-      const int64_t stored_before = first_entry - matrix_start + group.sum_before(__popc(stored));
+      const int64_t nse = task.starts[(at.outer + 1) * per_matrix] - matrix_start;
+      portable::check_share(plan.share, at.outer, nse);
+      const int64_t missing = plan.share - nse;
+      const int64_t stored_before = first_entry - matrix_start + group.sum_before(__popc(stored_));
       const int64_t fillers =
           fillers_before(at.middle * grid.width + word * kWarp, stored_before, missing);
       const auto own =
-          static_cast<int>(smaller<int64_t>(missing - fillers, length - __popc(stored)));
-      present |= own == 0 ? 0 : 0xffffffffU >> (kWarp - 1 - nth_bit(~stored, own - 1));
-      first_entry = group.from_lane(at.outer * share + stored_before + fillers, 0);
+          static_cast<int>(smaller<int64_t>(missing - fillers, length - __popc(stored_)));
+      present_ |= own == 0 ? 0 : 0xffffffffU >> (kWarp - 1 - nth_bit(~stored_, own - 1));
+      first_entry = group.from_lane(at.outer * plan.share + stored_before + fillers, 0);
     }
-    const int before = group.sum_before(__popc(present));
-    const int total = group.from_lane(before + __popc(present), group.size() - 1);
+    before_ = group.sum_before(__popc(present_));
+    entries = group.from_lane(before_ + __popc(present_), group.size() - 1);
+  }
+
+  struct Entry {
+    int64_t index;
+    bool is_stored;
+  };
+
+  // All lanes call this together.
+  __device__ Entry entry(int rank) const {
+    int holder = 0;  // The last lane with at most `rank` entries before it.
+    for (int step = group_.size() / 2; step > 0; step /= 2) {
+      holder += group_.from_lane(before_, holder + step) <= rank ? step : 0;
+    }
+    const int bit =
+        nth_bit(group_.from_lane(present_, holder), rank - group_.from_lane(before_, holder));
+    return {(at.inner * kWarp + holder) * kWarp + bit,
+            (group_.from_lane(stored_, holder) >> bit & 1) != 0};
+  }
+
+  Cube::Place at;
+  int64_t first_entry;
+  int entries;
+
+ private:
+  const Group& group_;
+  unsigned stored_;
+  unsigned present_;
+  int before_;
+};
+
+// A group takes a slice, and its lanes write neighbouring words. With kIsSingle, an entry is one.
+template <class Word, bool kIsSingle>
+__global__ void fill_segments(const __grid_constant__ BlockGrid grid,
+                              const __grid_constant__ FillTask task,
+                              const __grid_constant__ FillPlan plan) {
+  const Group group(plan.group_size);
+  const int64_t words = kIsSingle ? 1 : plan.entry_words.value();
+  for (int64_t item = group.index(); item < plan.segments.count * plan.slices.value();
+       item += group.count()) {
+    const auto [number, slice] = plan.slices.split(item);
+    const Segment segment(grid, task, plan, group, number);
+    const Cube::Place at = segment.at;
+    if (group.lane() == 0 && slice == 0 && at.inner == 0) {
+      task.out.offsets.set(at.outer * grid.lines + at.middle, segment.first_entry);
+    }
+    if (group.lane() == 0 && item == 0) {
+      task.out.offsets.set(task.out.all_lines(), task.out.nse);
+    }
     const char* line = grid.data + grid.matrix(at.outer) + at.middle * grid.line_stride;
-    for (int i = group.lane(); i - group.lane() < total; i += group.size()) {
-      int holder = 0;  // The last lane with at most i entries before it.
-      for (int step = group.size() / 2; step > 0; step /= 2) {
-        holder += group.from_lane(before, holder + step) <= i ? step : 0;
+    const int64_t end = smaller(segment.entries * words, (slice + 1) * kSliceWords);
+    for (int64_t i = slice * kSliceWords + group.lane(); i - group.lane() < end;
+         i += group.size()) {
+      const Division word = kIsSingle ? Division{i, 0} : plan.entry_words.split(i);
+      const Segment::Entry entry = segment.entry(static_cast<int>(word.quotient));
+      if (i >= end) {
+        continue;
       }
-      const int bit =
-          nth_bit(group.from_lane(present, holder), i - group.from_lane(before, holder));
-      const bool is_stored = (group.from_lane(stored, holder) >> bit & 1) != 0;
-      if (i < total) {
-        const int64_t index = (at.inner * kWarp + holder) * kWarp + bit;
-        task.out.plain.set(first_entry + i, index);
-        if (task.is_stored != nullptr) {
-          task.is_stored[first_entry + i] = is_stored;
-        }
-        if constexpr (kCopies) {
-          reinterpret_cast<Word*>(task.values)[first_entry + i] =
-              is_stored ? *reinterpret_cast<const Word*>(line + index * grid.plain_stride) : Word{};
-        }
+      const char* from = line + entry.index * grid.plain_stride;
+      if constexpr (!kIsSingle) {
+        const Division run = plan.run_words.split(word.remainder);
+        from += grid.copy_runs(run.quotient) + run.remainder * sizeof(Word);
+      }
+      reinterpret_cast<Word*>(task.values)[segment.first_entry * words + i] =
+          entry.is_stored ? *reinterpret_cast<const Word*>(from) : Word{};
+      if (word.remainder == 0) {
+        task.out.plain.set(segment.first_entry + word.quotient, entry.index);
+      }
+      if (word.remainder == 0 && task.is_stored != nullptr) {
+        task.is_stored[segment.first_entry + word.quotient] = entry.is_stored;
       }
     }
   }
@@ -256,36 +322,17 @@ __global__ void fill_segments(const __grid_constant__ BlockGrid grid,
 
 template <class Word>
 void fill_words(Stream stream, const BlockGrid& grid, const FillTask& task) {
-  const Cube segments(grid.matrices, grid.lines, layout(grid).segments);
+  const Cube segments(grid.matrices, grid.lines, segments_per_line(grid));
   const int64_t words = grid.entry_bytes() / grid.copy_word_bytes;
-  const int group_size =
-      group_size_for(larger(words_per_line(grid), task.out.nse / segments.count));
-  launch(one_group_each(stream, segments.count, group_size),
-         words == 1 ? fill_segments<Word, true> : fill_segments<uint8_t, false>, grid, task,
-         segments, task.out.nse / grid.matrices, group_size);
-  if (words == 1) {
-    return;
-  }
-  const Divisor lines(grid.lines);
-  const Divisor run_words(grid.copy_run_bytes / grid.copy_word_bytes);
-  const IndexMap matrix = grid.matrix;
-  const IndexMap runs = grid.copy_runs;
-  const char* data = grid.data;
-  const int64_t line_stride = grid.line_stride;
-  const int64_t plain_stride = grid.plain_stride;
-  Executor::for_each_item(
-      stream, task.out, Divisor(words),
-      SPARSE_LAMBDA(int64_t line) {
-        const Division at = lines.split(line);
-        return data + matrix(at.quotient) + at.remainder * line_stride;
-      },
-      SPARSE_LAMBDA(const char* line, int64_t entry, int64_t word) {
-        const Division at = run_words.split(word);
-        const auto* run = reinterpret_cast<const Word*>(
-            line + task.out.plain[entry] * plain_stride + runs(at.quotient));
-        reinterpret_cast<Word*>(task.values)[entry * words + word] =
-            task.is_stored == nullptr || task.is_stored[entry] ? run[at.remainder] : Word{};
-      });
+  const FillPlan plan{
+      segments,
+      Divisor(ceil_div(smaller<int64_t>(grid.width, kWarp * kWarp) * words, kSliceWords)),
+      Divisor(words),
+      Divisor(grid.copy_run_bytes / grid.copy_word_bytes),
+      task.out.nse / grid.matrices,
+      group_size_for(larger(words_per_line(grid), ceil_div(task.out.nse, segments.count) * words))};
+  launch(one_group_each(stream, segments.count * plan.slices.value(), plan.group_size),
+         words == 1 ? fill_segments<Word, true> : fill_segments<Word, false>, grid, task, plan);
 }
 
 void fill(Stream stream, const BlockGrid& grid, const FillTask& task) {

@@ -1,8 +1,6 @@
 // A power-of-two part of a warp whose lanes work on one item together.
 #pragma once
 
-#include <cstring>
-
 #include "cuda/launch.cuh"
 
 namespace sparse_ext::cuda {
@@ -16,8 +14,8 @@ inline int group_size_for(int64_t work) {
   return size;
 }
 
-inline Launch one_group_each(Stream stream, int64_t count, int size) {
-  return {stream, ceil_div(count, kThreads / size)};
+inline Launch one_group_each(Stream stream, int64_t count, int size, size_t thread_bytes = 0) {
+  return {stream, ceil_div(count, kThreads / size), kThreads, kThreads * thread_bytes};
 }
 
 class Group {
@@ -33,6 +31,9 @@ class Group {
   __device__ int64_t index() const { return thread_index() >> (__ffs(size_) - 1); }
   __device__ int64_t count() const { return thread_count() >> (__ffs(size_) - 1); }
 
+  // Orders the lanes' accesses to memory.
+  __device__ void sync() const { __syncwarp(mask_); }
+
   // The `value` of another lane of the group.
   template <class T>
   __device__ T from_lane(T value, int lane) const {
@@ -46,18 +47,20 @@ class Group {
     return value;
   }
 
-  // Combines all lanes' values with a commutative function, in a fixed tree.
+  // Combines all lanes' values with a commutative function, in a fixed tree. With a power of two
+  // for `apart`, only those of lanes that are a multiple of it apart.
   template <class T, class Combine>
-  __device__ T reduce(T value, Combine combine) const {
-    for (int step = size_ / 2; step > 0; step /= 2) {
+  __device__ T reduce(T value, Combine combine, int apart = 1) const {
+    for (int step = size_ / 2; step >= apart; step /= 2) {
       value = combine(value, from_lane(value, lane_ ^ step));
     }
     return value;
   }
 
   template <class T>
-  __device__ T sum(T value) const {
-    return reduce(value, [](T a, T b) { return a + b; });
+  __device__ T sum(T value, int apart = 1) const {
+    return reduce(
+        value, [](T a, T b) { return a + b; }, apart);
   }
 
   // The sum over the lanes before this one.

@@ -1,12 +1,21 @@
 #include "core/portable/patterns.h"
 #include "cuda/executor.cuh"
 #include "cuda/kernels.h"
+#include "cuda/tile/loader.cuh"
 
 namespace sparse_ext::cuda {
 namespace {
 
-bool wants_contiguous_rows(int64_t block_rows, int64_t block_columns) {
-  return !uses_tiles(block_rows, block_columns);
+Contiguous wanted_order(Element element, int64_t block_rows, int64_t block_columns,
+                        const Matrices& operand, int64_t columns) {
+  if (!uses_tiles(block_rows, block_columns)) {
+    return operand.column_stride == 1 ? Contiguous::AsItIs : Contiguous::Rows;
+  }
+  // A column is whole blocks long, and so whole vectors. General tiles read any strides well.
+  const bool is_fine = !fits_pipelined_tiles(element, block_rows, block_columns) ||
+                       (element == Element::Float ? is_loadable<float>(operand, columns)
+                                                  : is_loadable<c10::Half>(operand, columns));
+  return is_fine ? Contiguous::AsItIs : Contiguous::Columns;
 }
 
 }  // namespace
@@ -16,7 +25,7 @@ const Kernels& kernels() {
                              key_kernels(),
                              value_kernels(),
                              conversion_kernels(),
-                             {wants_contiguous_rows, spmm, sddmm, reduce_rows},
+                             {wanted_order, spmm_scratch_bytes, spmm, sddmm, reduce_rows},
                              /*shortcuts=*/nullptr};
   return table;
 }

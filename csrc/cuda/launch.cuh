@@ -3,18 +3,44 @@
 
 #include <cuda_runtime.h>
 
+#include <cstring>
+
 #include "core/kernels.h"
+
+alignas(128) extern __shared__ unsigned char sparse_ext_shared[];
 
 namespace sparse_ext::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;
+constexpr int kInFlight = 4;  // Scattered loads that a thread starts before it waits for one.
+
+// Blocks on a processor, for the __launch_bounds__ of kernels that gather. Told nothing, ptxas
+// saves registers by waiting for one load before it starts the next.
+template <class T>
+constexpr int kResidentBlocks = sizeof(T) <= 4 ? 3 : 2;
+
+// Other dtypes get only the most general form of each kernel.
+template <class T>
+constexpr bool kIsTuned = kIsHalf<T> || std::is_floating_point_v<T>;
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) {
     cudaGetLastError();  // Clears it, or the next launch of any library would report it again.
     throw_fault("CUDA error: ", cudaGetErrorString(status));
   }
+}
+
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+inline int processors() {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
+  return count;
 }
 
 struct Launch {
@@ -31,13 +57,14 @@ void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&
     return;
   }
   constexpr int kThreadsPerProcessor = 8192;  // Several waves, which evens out uneven work.
-  int device = 0;
-  int processors = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+  constexpr size_t kSharedWithoutAsking = size_t{48} * 1024;
+  if (shape.shared_bytes > kSharedWithoutAsking) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shape.shared_bytes)));
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(
-      smaller<int64_t>(shape.blocks, processors * (kThreadsPerProcessor / shape.threads))));
+      smaller<int64_t>(shape.blocks, processors() * (kThreadsPerProcessor / shape.threads))));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(shape.stream);
@@ -56,6 +83,29 @@ __device__ __forceinline__ int64_t thread_count() {
   return static_cast<int64_t>(gridDim.x) * blockDim.x;
 }
 
+// The launch's shared_bytes.
+template <class T>
+__device__ __forceinline__ T* shared_memory() {
+  return reinterpret_cast<T*>(sparse_ext_shared);
+}
+
+// For a pointer to global memory that a loop adds offsets to. The compiler would otherwise hold it
+// as an index, and add the array's start at every use.
+template <class T>
+__device__ __forceinline__ const T* in_registers(const T* pointer) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
+}
+
+// Where one step of a product's depth lies in the two operands.
+struct alignas(16) DepthOffsets {
+  int64_t a;
+  int64_t b;
+};
+
 // A factor for sums. One of 1 is left out, since a complex product would turn an infinity into NaN.
 template <class Sum>
 struct Scale {
@@ -73,8 +123,36 @@ struct alignas(sizeof(T) * kCount) Pack {
   T at[kCount];
 };
 
+// These two go through a word, which keeps the compiler from splitting the access.
+template <int kCount, class T>
+__device__ __forceinline__ Pack<T, kCount> load_pack(const T* from) {
+  Pack<T, kCount> pack;
+  if constexpr (sizeof(pack) == sizeof(uint4)) {
+    const uint4 word = *reinterpret_cast<const uint4*>(from);
+    memcpy(static_cast<void*>(&pack), &word, sizeof(pack));
+  } else {
+    pack = *reinterpret_cast<const Pack<T, kCount>*>(from);
+  }
+  return pack;
+}
+
+template <int kCount, class T>
+__device__ __forceinline__ void store_pack(T* to, const Pack<T, kCount>& pack) {
+  if constexpr (sizeof(pack) == sizeof(uint4)) {
+    uint4 word;
+    memcpy(&word, &pack, sizeof(pack));
+    *reinterpret_cast<uint4*>(to) = word;
+  } else {
+    *reinterpret_cast<Pack<T, kCount>*>(to) = pack;
+  }
+}
+
 template <class T>
 constexpr int kPerVector = 16 / static_cast<int>(sizeof(T));
+
+inline Matrices transposed(const Matrices& matrices) {
+  return {matrices.data, matrices.start, matrices.column_stride, matrices.row_stride};
+}
 
 // Whether every row of `columns` elements can be read as whole 16-byte vectors.
 template <class T>

@@ -1,160 +1,131 @@
-// Dense @ dense at a pattern. Work is handed out by entry, so uneven lines cost nothing.
+// Dense @ dense at a pattern.
+#include "cuda/sddmm.cuh"
+
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
-#include "cuda/tile.cuh"
+#include "cuda/tile/general.cuh"
 
 namespace sparse_ext::cuda {
 namespace {
 
-// The task with its divisors. An item is a square piece of a block.
-template <class T>
-struct Sample : SddmmTask {
-  using Sum = Accumulator<T>;
+// Offsets from the operands' starts, which keeps the loads in the global space.
+using StagedRows = DepthOffsets;
 
-  Divisor entries;
-  Divisor lines;
-  Divisor down;
-  Divisor across;
-  int64_t side;
-  int64_t items;
-  Scale<Sum> scaled;
-  Sum filler;
+// Adds each of four values over a group, and gives a lane the sum of number lane % 4.
+template <class Sum>
+__device__ Sum sum_four(const Group& group, const Sum (&sums)[4]) {
+  const auto fold = [&](int bit, Sum low, Sum high) {
+    const bool keeps_high = (group.lane() & bit) != 0;
+    if (keeps_high) {
+      const Sum given = low;
+      low = high;
+      high = given;
+    }
+    return low + group.from_lane(high, group.lane() ^ bit);
+  };
+  const Sum first = fold(1, sums[0], sums[1]);
+  return group.sum(fold(2, first, fold(1, sums[2], sums[3])), /*apart=*/4);
+}
 
-  Sample(const SddmmTask& task, int64_t item_side)
-      : SddmmTask(task),
-        entries(pattern.nse),
-        lines(pattern.lines),
-        down(ceil_div(block_rows, item_side)),
-        across(ceil_div(block_columns, item_side)),
-        side(item_side),
-        items(copies * pattern.nse * down.value() * across.value()),
-        scaled(scale),
-        filler(fill.as<Sum>()) {}
-
-  __device__ void store(int64_t place, Sum sum) const {
-    static_cast<T*>(out)[place] =
-        static_cast<T>(keep != nullptr && !keep[place] ? filler : scaled(sum));
-  }
-};
-
-template <class T>
-struct Item {
-  // `line_hint` is the line of the item before, or negative if nothing is known.
-  __device__ Item(const Sample<T>& s, int64_t item, int64_t line_hint) {
-    const Division columns = s.across.split(item);
-    const Division rows = s.down.split(columns.quotient);
-    const Division copy = s.entries.split(rows.quotient);
-    const int64_t entry = copy.remainder;
-    line = line_hint < 0 || entry == 0 ? s.pattern.line_of(entry)
-                                       : s.pattern.line_of(entry, line_hint);
-    const Division at = s.lines.split(line);
-    const int64_t matrix = copy.quotient * s.pattern.matrices + at.quotient;
-    row = rows.remainder * s.side;
-    column = columns.remainder * s.side;
-    x = static_cast<const T*>(s.x.data) + s.x.start(matrix) +
-        (at.remainder * s.block_rows + row) * s.x.row_stride;
-    y = static_cast<const T*>(s.y_transposed.data) + s.y_transposed.start(matrix) +
-        (s.pattern.checked_plain(entry) * s.block_columns + column) * s.y_transposed.row_stride;
-    place = (rows.quotient * s.block_rows + row) * s.block_columns + column;
-  }
-
-  int64_t line;
-  int64_t row;
-  int64_t column;
-  const T* x;
-  const T* y;
-  int64_t place;
-};
-
-constexpr int kRun = 8;
-
-// A group takes a run of elements, one after another, and its lanes share each one's depth.
+// Each lane of a group finds and stores one element. In between they share the depth of each.
 template <class T, int kCount>
-__global__ void sample_dots(const __grid_constant__ Sample<T> s, int group_size) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    sample_dots(const __grid_constant__ Sample<T> s, int group_size) {
   using Sum = Accumulator<T>;
   const Group group(group_size);
-  for (int64_t first = group.index() * kRun; first < s.items; first += group.count() * kRun) {
-    int64_t line = -1;
-    for (int64_t i = first; i < smaller(first + kRun, s.items); ++i) {
-      const Item<T> item(s, i, line);
-      line = item.line;
-      Sum sum{};
+  StagedRows* staged = shared_memory<StagedRows>() + threadIdx.x - group.lane();
+  const auto* x = static_cast<const T*>(s.x.data);
+  const auto* y = static_cast<const T*>(s.y_transposed.data);
+  const int64_t x_stride = kCount > 1 ? 1 : s.x.column_stride;
+  const int64_t y_stride = kCount > 1 ? 1 : s.y_transposed.column_stride;
+  for (int64_t i = thread_index(); i - group.lane() < s.patches; i += thread_count()) {
+    const auto own = Patch<T>::at(s, smaller(i, s.patches - 1));
+    staged[group.lane()] = {own.x - x, own.y - y};
+    group.sync();
+    Sum result{};
+    for (int first = 0; first < group.size() && i - group.lane() + first < s.patches;
+         first += kInFlight) {
+      const T* x_rows[kInFlight];
+      const T* y_rows[kInFlight];
+      Sum sums[kInFlight] = {};
+      SPARSE_UNROLL
+      for (int n = 0; n < kInFlight; ++n) {
+        const StagedRows rows = staged[first + n];
+        x_rows[n] = in_registers(x + rows.a);
+        y_rows[n] = in_registers(y + rows.b);
+      }
+#pragma unroll 1
       for (int64_t k = group.lane() * kCount; k < s.depth; k += group.size() * kCount) {
-        const auto x = *reinterpret_cast<const Pack<T, kCount>*>(item.x + k * s.x.column_stride);
-        const auto y =
-            *reinterpret_cast<const Pack<T, kCount>*>(item.y + k * s.y_transposed.column_stride);
+        Pack<T, kCount> left[kInFlight];
+        Pack<T, kCount> right[kInFlight];
         SPARSE_UNROLL
-        for (int j = 0; j < kCount; ++j) {
-          sum += static_cast<Sum>(x.at[j]) * static_cast<Sum>(y.at[j]);
+        for (int n = 0; n < kInFlight; ++n) {
+          left[n] = load_pack<kCount>(x_rows[n] + k * x_stride);
+          right[n] = load_pack<kCount>(y_rows[n] + k * y_stride);
+        }
+        SPARSE_UNROLL
+        for (int j = 0; j < kInFlight * kCount; ++j) {
+          const int n = j / kCount;
+          sums[n] +=
+              static_cast<Sum>(left[n].at[j % kCount]) * static_cast<Sum>(right[n].at[j % kCount]);
         }
       }
-      sum = group.sum(sum);
-      if (group.lane() == 0) {
-        s.store(item.place, sum);
-      }
+      const Sum sum = sum_four(group, sums);
+      result = group.lane() / kInFlight * kInFlight == first ? sum : result;
+    }
+    group.sync();
+    if (i < s.patches) {
+      s.store(i, result);
     }
   }
 }
 
-template <class T, int kSide, bool kTensorCores>
-__global__ void sample_tiles(const __grid_constant__ Sample<T> s) {
-  for (int64_t i = blockIdx.x; i < s.items; i += gridDim.x) {
-    const Item<T> item(s, i, -1);
-    Tile<T, kSide, kSide, kTensorCores && kHasTensorCores>::multiply(
-        {item.x, s.x.row_stride,
-         static_cast<int>(smaller<int64_t>(kSide, s.block_rows - item.row))},
-        {item.y, s.y_transposed.row_stride,
-         static_cast<int>(smaller<int64_t>(kSide, s.block_columns - item.column))},
+constexpr int kTileSide = 16;
+
+template <class T>
+__global__ void sample_general_tiles(const __grid_constant__ Sample<T> s) {
+  for (int64_t i = blockIdx.x; i < s.patches; i += gridDim.x) {
+    const auto patch = Patch<T>::at(s, i);
+    GeneralTile<T, kTileSide, kTileSide>::multiply(
+        {patch.x, s.x.row_stride,
+         static_cast<int>(smaller<int64_t>(kTileSide, s.block_rows - patch.row))},
+        {patch.y, s.y_transposed.row_stride,
+         static_cast<int>(smaller<int64_t>(kTileSide, s.block_columns - patch.column))},
         s.depth,
         [&](int64_t k) {
           return DepthOffsets{k * s.x.column_stride, k * s.y_transposed.column_stride};
         },
         /*rows_are_adjacent=*/false,
         [&](int row, int column, Accumulator<T> sum) {
-          s.store(item.place + row * s.block_columns + column, sum);
+          s.store(patch.place + row * s.block_columns + column, sum);
         });
   }
 }
 
-template <class T, int kSide, bool kTensorCores>
-void launch_tiles(Stream stream, const SddmmTask& task) {
-  const Sample<T> s(task, kSide);
-  launch(one_tile_each<T, kSide, kSide, kTensorCores>(stream, s.items),
-         sample_tiles<T, kSide, kTensorCores>, s);
-}
-
-template <class T, bool kTensorCores>
-void choose_tiles(Stream stream, const SddmmTask& task) {
-  const bool is_large = task.block_rows % 32 == 0 && task.block_columns % 32 == 0;
-  (is_large ? launch_tiles<T, 32, kTensorCores> : launch_tiles<T, 16, kTensorCores>)(stream, task);
-}
-
-template <class T, int kCount>
-void launch_dots(Stream stream, const SddmmTask& task) {
-  const Sample<T> s(task, 1);
-  const int group_size = group_size_for(ceil_div(task.depth, 2 * kCount));
-  launch(one_group_each(stream, ceil_div(s.items, kRun), group_size), sample_dots<T, kCount>, s,
-         group_size);
-}
-
 template <class T>
 void sample(Stream stream, const SddmmTask& task) {
-  if (fits_tensor_cores<T>(task.block_rows, task.block_columns)) {
-    choose_tiles<T, kIsHalf<T>>(stream, task);
-  } else if (uses_tiles(task.block_rows, task.block_columns)) {
-    choose_tiles<T, false>(stream, task);
-  } else if (has_vector_rows<T>(task.x, task.depth) &&
-             has_vector_rows<T>(task.y_transposed, task.depth)) {
-    launch_dots<T, kPerVector<T>>(stream, task);
-  } else {
-    launch_dots<T, 1>(stream, task);
+  if (uses_tiles(task.block_rows, task.block_columns)) {
+    const Sample<T> s(task, kTileSide, kTileSide);
+    return launch(GeneralTile<T, kTileSide, kTileSide>::one_each(stream, s.patches),
+                  sample_general_tiles<T>, s);
   }
+  constexpr int kVector = kIsTuned<T> ? kPerVector<T> : 1;
+  const bool has_vectors =
+      has_vector_rows<T>(task.x, task.depth) && has_vector_rows<T>(task.y_transposed, task.depth);
+  const Sample<T> s(task, 1, 1);
+  const int group_size =
+      larger(group_size_for(ceil_div(task.depth, 2 * (has_vectors ? kVector : 1))), kInFlight);
+  launch(one_group_each(stream, ceil_div(s.patches, group_size), group_size, sizeof(StagedRows)),
+         has_vectors ? sample_dots<T, kVector> : sample_dots<T, 1>, s, group_size);
 }
 
 }  // namespace
 
 void sddmm(Stream stream, const SddmmTask& task) {
-  with_number(task.element, [&](auto stored) { sample<decltype(stored)>(stream, task); });
+  if (!fits_pipelined_tiles(task.element, task.block_rows, task.block_columns) ||
+      !sample_in_pipelined_tiles(stream, task)) {
+    with_number(task.element, [&](auto stored) { sample<decltype(stored)>(stream, task); });
+  }
 }
 
 }  // namespace sparse_ext::cuda

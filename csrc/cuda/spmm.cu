@@ -1,202 +1,256 @@
-// Sparse @ dense. Each output element belongs to one thread or group, so nothing is atomic.
-#include "cuda/group.cuh"
+// Sparse @ dense. Each sum belongs to one thread or group, so nothing is atomic.
 #include "cuda/kernels.h"
-#include "cuda/tile.cuh"
+#include "cuda/long_lines.cuh"
+#include "cuda/tile/general.cuh"
 
 namespace sparse_ext::cuda {
 namespace {
 
-// The task with its divisors. A row's "terms" are its stored elements: entries times block columns.
 template <class T>
-struct Product : SpmmTask {
-  Scale<Accumulator<T>> scaled;
-  Divisor lines;
-  Divisor per_term;
-  Divisor per_line;  // Items of work down a line,
-  Divisor per_row;   // and along a row.
-  int64_t items;
-
-  Product(const SpmmTask& task, int64_t rows_per_item, int64_t columns_per_item)
-      : SpmmTask(task),
-        scaled(scale),
-        lines(pattern.lines),
-        per_term(block_columns),
-        per_line(ceil_div(block_rows, rows_per_item)),
-        per_row(ceil_div(columns, columns_per_item)),
-        items(matrix.count * pattern.lines * per_line.value() * per_row.value()) {}
+struct alignas(16) StagedTerm {
+  int64_t offset;
+  Accumulator<T> value;
 };
 
-template <class T>
-class Item {
- public:
-  __device__ Item(const Product<T>& p, int64_t item, int rows_per_item, int columns_per_item)
-      : p_(p) {
-    const Division across = p.per_row.split(item);
-    const Division down = p.per_line.split(across.quotient);
-    const Division place = p.lines.split(down.quotient);
-    const int64_t line = p.matrix(place.quotient) * p.pattern.lines + place.remainder;
-    const Range entries = p.pattern.checked_entries(line, line + 1);
-    first_entry_ = entries.begin;
-    terms = entries.size() * p.block_columns;
-    row = down.remainder * rows_per_item;
-    column = across.remainder * columns_per_item;
-    values = static_cast<const T*>(p.values.data) + p.values.start(place.quotient) +
-             row * p.values.row_stride;
-    dense = static_cast<const T*>(p.dense.data) + p.dense.start(place.quotient) +
-            column * p.dense.column_stride;
-    out = static_cast<T*>(p.out.data) + p.out.start(place.quotient) +
-          (place.remainder * p.block_rows + row) * p.out.row_stride + column * p.out.column_stride;
+template <int kTerms, class T, int kCount>
+__device__ void add_terms(const StagedTerm<T>* staged, const T* dense,
+                          Accumulator<T> (&sums)[kCount], int count = kTerms) {
+  StagedTerm<T> terms[kTerms];
+  Pack<T, kCount> packs[kTerms];
+  SPARSE_UNROLL
+  for (int i = 0; i < kTerms; ++i) {
+    terms[i] = staged[i];
+    packs[i] = i < count ? load_pack<kCount>(dense + terms[i].offset) : Pack<T, kCount>{};
   }
-
-  // A term's offsets from `values` and from `dense`.
-  __device__ DepthOffsets operator()(int64_t term) const {
-    const Division at = p_.per_term.split(term);
-    const int64_t entry = first_entry_ + at.quotient;
-    const int64_t source = p_.order != nullptr ? p_.order[entry] : entry;
-    return {
-        source * p_.block_rows * p_.block_columns + at.remainder * p_.values.column_stride,
-        (p_.pattern.checked_plain(entry) * p_.block_columns + at.remainder) * p_.dense.row_stride};
+  SPARSE_UNROLL
+  for (int n = 0; n < kTerms * kCount; ++n) {
+    sums[n % kCount] +=
+        terms[n / kCount].value * static_cast<Accumulator<T>>(packs[n / kCount].at[n % kCount]);
   }
+}
 
-  int64_t terms;
-  int64_t row;  // Within the block.
-  int64_t column;
-  const T* values;
-  const T* dense;
-  T* out;
-
- private:
-  const Product<T>& p_;
-  int64_t first_entry_;
-};
-
-// A group takes a stretch of an output row, kCount columns for each lane. Its lanes fetch
-// neighbouring terms, and pass them round.
+// A group takes a stretch of an output row, kCount columns for each lane. Its lanes stage a term
+// each, and fetch the next while all of them go through those.
 template <class T, int kCount>
-__global__ void multiply_rows(const __grid_constant__ Product<T> p, int group_size) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    multiply_rows(const __grid_constant__ Product<T> p, const __grid_constant__ Pieces<T> pieces,
+                  int group_size) {
   using Sum = Accumulator<T>;
   const Group group(group_size);
-  for (int64_t i = group.index(); i < p.items; i += group.count()) {
-    const Item<T> item(p, i, 1, group.size() * kCount);
-    const int column = group.lane() * kCount;
-    const bool is_inside = item.column + column < p.columns;
+  StagedTerm<T>* staged = shared_memory<StagedTerm<T>>() + threadIdx.x - group.lane();
+  const int column = group.lane() * kCount;
+  for (int64_t i = group.index(); i < Share<T>::count(p, pieces); i += group.count()) {
+    const Share<T> share(p, pieces, i, group);
+    if (!share.exists) {
+      continue;
+    }
+    const Item<T> item(p, share.line, share.part);
+    const T* dense = in_registers(item.dense + column * p.dense.column_stride);
     Sum sums[kCount] = {};
-    for (int64_t first = 0; first < item.terms; first += group.size()) {
-      const auto count = static_cast<int>(smaller<int64_t>(group.size(), item.terms - first));
-      const DepthOffsets own = item(first + smaller(group.lane(), count - 1));
-      const auto own_value = static_cast<Sum>(item.values[own.a]);
-#pragma unroll 4
-      for (int term = 0; term < count; ++term) {
-        const Sum value = group.from_lane(own_value, term);
-        const int64_t offset = group.from_lane(own.b, term);
-        if (is_inside) {
-          const auto pack = *reinterpret_cast<const Pack<T, kCount>*>(
-              item.dense + offset + column * p.dense.column_stride);
-          SPARSE_UNROLL
-          for (int k = 0; k < kCount; ++k) {
-            sums[k] += value * static_cast<Sum>(pack.at[k]);
-          }
+    int count = 0;
+    for (int64_t first = 0; count > 0 || first < item.terms; first += group.size()) {
+      const bool fetches = first + group.lane() < item.terms;
+      const Term next = fetches ? item.term(first + group.lane()) : Term{};
+      const T value = fetches ? item.values[next.value] : T{};
+      if (column < item.columns) {
+        int done = 0;
+#pragma unroll 1
+        for (; done + kInFlight <= count; done += kInFlight) {
+          add_terms<kInFlight>(staged + done, dense, sums);
+        }
+        if (done < count) {
+          add_terms<kInFlight - 1>(staged + done, dense, sums, count - done);
         }
       }
+      group.sync();
+      staged[group.lane()] = {item.dense_offset(next), static_cast<Sum>(value)};
+      group.sync();
+      count =
+          static_cast<int>(larger<int64_t>(smaller<int64_t>(group.size(), item.terms - first), 0));
     }
-    if (is_inside) {
+    if (column < item.columns) {
       Pack<T, kCount> pack;
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
         pack.at[k] = static_cast<T>(p.scaled(sums[k]));
+        if (share.partial != nullptr) {
+          share.partial[column + k] = sums[k];
+        }
       }
-      *reinterpret_cast<Pack<T, kCount>*>(item.out + column * p.out.column_stride) = pack;
+      if (share.partial == nullptr) {
+        store_pack(item.out + column * p.out.column_stride, pack);
+      }
     }
   }
 }
 
-// For very few columns: a group takes one output element, and its lanes share the terms.
-template <class T>
-__global__ void multiply_vectors(const __grid_constant__ Product<T> p, int group_size) {
+// A lane's share of a row of single elements.
+template <class Index, bool kIsReordered, class T>
+__device__ Accumulator<T> add_own_entries(const Product<T>& p, const Item<T>& item,
+                                          const Group& group) {
   using Sum = Accumulator<T>;
-  const Group group(group_size);
-  for (int64_t i = group.index(); i < p.items; i += group.count()) {
-    const Item<T> item(p, i, 1, 1);
+  using Unsigned = std::make_unsigned_t<Index>;
+  const int64_t own = item.first_entry + group.lane();
+  const auto* plain = in_registers(static_cast<const Unsigned*>(p.pattern.plain.data) + own);
+  const int64_t* order = kIsReordered ? in_registers(p.order + own) : nullptr;
+  const T* stored = in_registers(item.values + (kIsReordered ? 0 : own));
+  const T* dense = in_registers(item.dense);
+  const int round = kInFlight * group.size();
+  Sum sum{};
+#pragma unroll 1
+  for (int64_t left = item.terms - group.lane(); left > 0; left -= round) {
+    const auto room = static_cast<int>(smaller<int64_t>(left, round));
+    Unsigned indices[kInFlight];
+    T values[kInFlight];
+    T factors[kInFlight];
+    Unsigned greatest = 0;
+    SPARSE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const int step = i * group.size();
+      indices[i] = step < room ? plain[step] : 0;
+      values[i] = step < room ? stored[kIsReordered ? order[step] : step] : T{};
+      greatest = larger(greatest, indices[i]);
+    }
+    p.pattern.checked(static_cast<Index>(greatest));
+    SPARSE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      factors[i] = i * group.size() < room ? dense[indices[i] * p.dense.row_stride] : T{};
+    }
+    SPARSE_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      sum += static_cast<Sum>(values[i]) * static_cast<Sum>(factors[i]);
+    }
+    plain += round;
+    order += kIsReordered ? round : 0;
+    stored += kIsReordered ? 0 : round;
+  }
+  return sum;
+}
+
+template <bool kIsSingle, class T>
+__device__ Accumulator<T> add_own_terms(const Product<T>& p, const Item<T>& item,
+                                        const Group& group) {
+  using Sum = Accumulator<T>;
+  if constexpr (kIsSingle) {
+    const auto with = [&](auto index) {
+      return p.order != nullptr ? add_own_entries<decltype(index), true>(p, item, group)
+                                : add_own_entries<decltype(index), false>(p, item, group);
+    };
+    return p.pattern.plain.wide ? with(int64_t{}) : with(int32_t{});
+  } else {
     Sum sum{};
+#pragma unroll 1
     for (int64_t term = group.lane(); term < item.terms; term += group.size()) {
       const DepthOffsets at = item(term);
       sum += static_cast<Sum>(item.values[at.a]) * static_cast<Sum>(item.dense[at.b]);
     }
-    sum = group.sum(sum);
-    if (group.lane() == 0) {
+    return sum;
+  }
+}
+
+// For very few columns: a group takes one output element, and its lanes share the terms.
+template <class T, bool kIsSingle>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    multiply_vectors(const __grid_constant__ Product<T> p, const __grid_constant__ Pieces<T> pieces,
+                     int group_size) {
+  const Group group(group_size);
+  for (int64_t i = group.index(); i < Share<T>::count(p, pieces); i += group.count()) {
+    const Share<T> share(p, pieces, i, group);
+    if (!share.exists) {
+      continue;
+    }
+    const Item<T> item(p, share.line, share.part);
+    const auto sum = group.sum(add_own_terms<kIsSingle>(p, item, group));
+    if (group.lane() == 0 && share.partial != nullptr) {
+      *share.partial = sum;
+    } else if (group.lane() == 0) {
       *item.out = static_cast<T>(p.scaled(sum));
     }
   }
 }
 
+constexpr int kTileRows = 16;
 constexpr int kTileColumns = 64;
 
-template <class T, int kRows, bool kTensorCores>
-__global__ void multiply_tiles(const __grid_constant__ Product<T> p) {
+template <class T>
+__global__ void multiply_general_tiles(const __grid_constant__ Product<T> p) {
   for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
-    const Item<T> item(p, i, kRows, kTileColumns);
-    Tile<T, kRows, kTileColumns, kTensorCores && kHasTensorCores>::multiply(
-        {item.values, p.values.row_stride,
-         static_cast<int>(smaller<int64_t>(kRows, p.block_rows - item.row))},
-        {item.dense, p.dense.column_stride,
-         static_cast<int>(smaller<int64_t>(kTileColumns, p.columns - item.column))},
-        item.terms, item, p.out.row_stride == 1, [&](int row, int column, Accumulator<T> sum) {
+    const auto item = Item<T>::whole(p, i);
+    GeneralTile<T, kTileRows, kTileColumns>::multiply(
+        {item.values, p.values.row_stride, item.rows},
+        {item.dense, p.dense.column_stride, item.columns}, item.terms, item, p.out.row_stride == 1,
+        [&](int row, int column, Accumulator<T> sum) {
           item.out[row * p.out.row_stride + column * p.out.column_stride] =
               static_cast<T>(p.scaled(sum));
         });
   }
 }
 
-template <class T, int kRows, bool kTensorCores>
-void launch_tiles(Stream stream, const SpmmTask& task) {
-  const Product<T> p(task, kRows, kTileColumns);
-  launch(one_tile_each<T, kRows, kTileColumns, kTensorCores>(stream, p.items),
-         multiply_tiles<T, kRows, kTensorCores>, p);
+constexpr int64_t kFewColumns = 3;
+
+bool goes_by_groups(const SpmmTask& task) {
+  return task.columns <= kFewColumns || !uses_tiles(task.block_rows, task.block_columns);
 }
 
-template <class T, bool kTensorCores>
-void choose_tiles(Stream stream, const SpmmTask& task) {
-  if constexpr (sizeof(T) <= 4) {
-    if (task.block_rows % 32 == 0) {
-      return launch_tiles<T, 32, kTensorCores>(stream, task);
-    }
+// Calls f(kernel, product, pieces, group size) with the kernel that suits the task.
+template <class T, class F>
+void with_group_kernel(const SpmmTask& task, const F& f) {
+  const auto with = [&](auto kernel, int group_size, int columns) {
+    const Product<T> p(task, 1, columns);
+    f(kernel, p, Pieces<T>(p, group_size), group_size);
+  };
+  if (task.columns <= kFewColumns) {
+    const int64_t terms = task.pattern.nse * task.block_columns / task.pattern.all_lines();
+    const bool is_single = task.block_rows == 1 && task.block_columns == 1;
+    return with(is_single ? multiply_vectors<T, kIsTuned<T>> : multiply_vectors<T, false>,
+                group_size_for(is_single ? ceil_div(terms, kInFlight) : terms), 1);
   }
-  launch_tiles<T, 16, kTensorCores>(stream, task);
-}
-
-template <class T, int kCount>
-void launch_rows(Stream stream, const SpmmTask& task) {
-  const int group_size = group_size_for(task.columns / kCount);
-  const Product<T> p(task, 1, group_size * kCount);
-  launch(one_group_each(stream, p.items, group_size), multiply_rows<T, kCount>, p, group_size);
+  constexpr int kVector = kIsTuned<T> ? kPerVector<T> : 1;
+  const bool has_vectors =
+      has_vector_rows<T>(task.dense, task.columns) && has_vector_rows<T>(task.out, task.columns);
+  const int count = has_vectors ? kVector : 1;
+  const int group_size = larger(group_size_for(task.columns / count), kInFlight);
+  with(has_vectors ? multiply_rows<T, kVector> : multiply_rows<T, 1>, group_size,
+       group_size * count);
 }
 
 template <class T>
 void multiply(Stream stream, const SpmmTask& task) {
-  if (task.columns < 4) {
-    const Product<T> p(task, 1, 1);
-    const int group_size =
-        group_size_for(task.pattern.nse * task.block_columns / task.pattern.all_lines());
-    launch(one_group_each(stream, p.items, group_size), multiply_vectors<T>, p, group_size);
-  } else if (fits_tensor_cores<T>(task.block_rows, task.block_columns)) {
-    choose_tiles<T, kIsHalf<T>>(stream, task);
-  } else if (uses_tiles(task.block_rows, task.block_columns)) {
-    choose_tiles<T, false>(stream, task);
-  } else if (has_vector_rows<T>(task.dense, task.columns) &&
-             has_vector_rows<T>(task.out, task.columns)) {
-    launch_rows<T, kPerVector<T>>(stream, task);
-  } else {
-    launch_rows<T, 1>(stream, task);
+  if (!goes_by_groups(task)) {
+    const Product<T> p(task, kTileRows, kTileColumns);
+    return launch(GeneralTile<T, kTileRows, kTileColumns>::one_each(stream, p.items),
+                  multiply_general_tiles<T>, p);
   }
+  with_group_kernel<T>(task, [&](auto kernel, const auto& p, const auto& pieces, int group_size) {
+    launch(one_group_each(stream, Share<T>::count(p, pieces), group_size, sizeof(StagedTerm<T>)),
+           kernel, p, pieces, group_size);
+    launch(one_group_each(stream, pieces.slots * p.parts.value(), kWarp), join_pieces<T>, p,
+           pieces);
+  });
 }
 
 }  // namespace
+
+int64_t spmm_scratch_bytes(const SpmmTask& task) {
+  int64_t bytes = 0;
+  if (goes_by_groups(task)) {
+    with_number(task.element, [&](auto stored) {
+      with_group_kernel<decltype(stored)>(
+          task, [&](auto, const auto&, const auto& pieces, int) { bytes = pieces.scratch_bytes; });
+    });
+  }
+  return bytes;
+}
 
 void spmm(Stream stream, const SpmmTask& task) {
   if (task.check == Check::All) {  // The kernels check only bounds.
     kernels().patterns.check_compressed(stream, task.pattern, /*sorted=*/true);
   }
-  with_number(task.element, [&](auto stored) { multiply<decltype(stored)>(stream, task); });
+  if (goes_by_groups(task) ||
+      !fits_pipelined_tiles(task.element, task.block_rows, task.block_columns) ||
+      !multiply_in_pipelined_tiles(stream, task)) {
+    with_number(task.element, [&](auto stored) { multiply<decltype(stored)>(stream, task); });
+  }
 }
 
 }  // namespace sparse_ext::cuda

@@ -106,14 +106,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> ops::compress(const Tensor& dense, Sy
              starts.mutable_data_ptr<int64_t>() + 1);
   device.inclusive_scan(starts);
 
-  const Sizes sizes = nse ? Sizes{0, *nse} : measure(device, starts, grid.matrices, per_matrix);
-  const int64_t total = padded ? sizes.largest * grid.matrices : sizes.total;
+  int64_t total = 0;
+  if (padded) {
+    total =
+        grid.matrices * (nse ? *nse : measure(device, starts, grid.matrices, per_matrix).largest);
+  } else {
+    total = read_last(device, starts);
+  }
   out.allocate(total);
   const Tensor values = device.empty(format.values_shape(total), dense.scalar_type());
   const Tensor is_stored = device.empty({padded ? total : 0}, at::kBool);
-  device.run(device.kernels().patterns.write_offsets, index_array(starts), layout.segments, padded,
-             out.view());
-  if (total > 0) {
+  if (total == 0) {
+    device.run(device.kernels().patterns.write_offsets, index_array(starts), layout.segments,
+               padded, out.view());
+  } else {
     device.run(
         kernels.fill, grid,
         FillTask{bits.const_data_ptr<uint64_t>(), starts.const_data_ptr<int64_t>(), out.view(),
@@ -126,7 +132,7 @@ Tensor ops::scatter_dense(const Tensor& values, at::TensorList indices, SymIntAr
   const Device device("to_dense", values);
   const Format format = Format::decode(code).with_coalesced(true);
   Pattern pattern(device, indices, format);
-  pattern.validate();
+  pattern.validate_now();  // Threads would race for a place that is named twice.
   pattern.check_values(values);
   if (format.is_coo()) {
     device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(), /*sorted=*/true);

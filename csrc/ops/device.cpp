@@ -1,6 +1,8 @@
 #include "ops/device.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include <atomic>
 
@@ -81,6 +83,11 @@ Element element_of(ScalarType dtype) {
   }
 }
 
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
 Stream current_stream(c10::Device device) {
   const bool has_kernels = device.is_cpu() || (device.is_cuda() && cuda_backend() != nullptr);
   return has_kernels ? stream_of(backend_for(device), device) : nullptr;
@@ -147,6 +154,11 @@ Tensor Device::read_on_host(const Tensor& tensor) const {
     backend_.on_host_wait();
   }
   return device_.is_cpu() ? tensor : tensor.cpu();
+}
+
+Tensor Device::send_to_host(const Tensor& tensor) const {
+  const auto options = at::dtype(at::kLong).device(at::kCPU).pinned_memory(!device_.is_cpu());
+  return at::full(tensor.sizes(), -1, options).copy_(tensor, /*non_blocking=*/true);
 }
 
 }  // namespace sparse_ext

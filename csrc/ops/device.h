@@ -17,6 +17,9 @@ const Backend* cuda_backend();
 
 Element element_of(ScalarType dtype);
 
+// Whether torch's setting lets CUDA products round float32 operands to TF32.
+bool allows_tf32();
+
 // Null where there are no streams, or no kernels.
 Stream current_stream(c10::Device device);
 
@@ -69,6 +72,8 @@ class Device {
 
   // The only way in which the host waits for a device.
   Tensor read_on_host(const Tensor& tensor) const;
+  // Starts a copy of int64s that are not negative, and does not wait. Each is -1 until it arrives.
+  Tensor send_to_host(const Tensor& tensor) const;
 
  private:
   OperatorName name_;

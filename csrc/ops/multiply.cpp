@@ -33,7 +33,8 @@ class Multiplication {
                   .longest_line = regrouping_.summed() * format_.grid_columns(),
                   .block_rows = format_.block_rows,
                   .block_columns = format_.block_columns,
-                  .scale = scale};
+                  .scale = scale,
+                  .allows_tf32 = element == Element::Float && allows_tf32()};
     const Tensor operand = dense_;
     const ColumnOperand columns(operand, format_);
     const bool is_mostly_unread = columns.is_mostly_unread(pattern_.nse());
@@ -45,6 +46,7 @@ class Multiplication {
     }
     const Regrouped regrouped =
         regrouping_.is_needed() ? regrouping_.apply(device_, pattern_) : Regrouped{};
+    longest_regrouped_line_ = regrouped.longest_line;
     if (gathers || regrouped.lines.defined()) {
       dense_ = columns.at_entries(device_, pattern_);
     }
@@ -158,11 +160,8 @@ class Multiplication {
 
   void launch(SpmmTask& task) const {
     const ComputeKernels& kernels = device_.kernels().compute;
-    const bool wants_rows =
-        kernels.wants_contiguous_rows(format_.block_rows, format_.block_columns);
-    const Tensor operand =
-        resolved(wants_rows && !has_contiguous_rows(dense_) ? dense_.contiguous() : dense_);
-    const Tensor result = wants_rows && !has_contiguous_rows(out_)
+    const Tensor operand = as_kernels_want(device_, format_, dense_);
+    const Tensor result = wanted_order(device_, format_, out_) == Contiguous::Rows
                               ? device_.empty(out_.sizes(), out_.scalar_type())
                               : out_;
     const IntArrayRef batch = out_.sizes().slice(0, rank_);
@@ -182,6 +181,17 @@ class Multiplication {
     task.dense = matrices_of(operand, batch);
     task.out = matrices_of(result, batch);
     task.columns = out_.size(-1);
+    if (kernels.spmm_scratch_bytes(task) > 0) {  // For lines that may turn out to be short.
+      if (const auto longest =
+              task.order != nullptr ? longest_regrouped_line_ : pattern_.owner().longest_line()) {
+        task.longest_line = longest->at_most(task.longest_line, device_, task.pattern);
+      }
+    }
+    Tensor scratch;
+    if (const int64_t bytes = kernels.spmm_scratch_bytes(task); bytes > 0) {
+      scratch = device_.empty({bytes}, at::kByte);
+      task.scratch = scratch.mutable_data_ptr();
+    }
     device_.run(kernels.spmm, task);
     if (!result.is_same(out_)) {
       out_.copy_(result);
@@ -198,6 +208,7 @@ class Multiplication {
   Tensor dense_;
   Tensor out_;
   std::array<Tensor, 2> indices_;  // Made for this call.
+  std::shared_ptr<LongestLine> longest_regrouped_line_;
 };
 
 }  // namespace

@@ -33,13 +33,25 @@ Matrices matrices_of(const Tensor& operand, IntArrayRef batch) {
           operand.size(-1) > 1 ? operand.stride(-1) : 1};
 }
 
-bool has_contiguous_rows(const Tensor& operand) {
-  return operand.size(-1) <= 1 || operand.stride(-1) == 1;
+bool is_read_in_place(const Tensor& operand) {
+  const bool has_contiguous_rows = operand.size(-1) <= 1 || operand.stride(-1) == 1;
+  return has_contiguous_rows && operand.element_size() >= 4 && !operand.is_conj() &&
+         !operand.is_neg();
 }
 
-bool is_read_in_place(const Tensor& operand) {
-  return has_contiguous_rows(operand) && operand.element_size() >= 4 && !operand.is_conj() &&
-         !operand.is_neg();
+Contiguous wanted_order(const Device& device, const Format& format, const Tensor& operand) {
+  return device.kernels().compute.wanted_order(
+      element_of(operand.scalar_type()), format.block_rows, format.block_columns,
+      matrices_of(operand, operand.sizes().slice(0, operand.dim() - 2)), operand.size(-1));
+}
+
+Tensor as_kernels_want(const Device& device, const Format& format, const Tensor& operand) {
+  const Contiguous order = wanted_order(device, format, operand);
+  if (order == Contiguous::AsItIs) {
+    return resolved(operand);
+  }
+  const auto copy = [](const Tensor& t) { return resolved(t.clone(at::MemoryFormat::Contiguous)); };
+  return order == Contiguous::Rows ? copy(operand) : copy(operand.mT()).mT();
 }
 
 ColumnOperand::ColumnOperand(const Tensor& operand, const Format& format)

@@ -19,8 +19,11 @@ Tensor resolved(const Tensor& tensor);
 IndexMap starts_of(const Tensor& tensor, IntArrayRef batch);
 Matrices matrices_of(const Tensor& operand, IntArrayRef batch);
 
-bool has_contiguous_rows(const Tensor& operand);
 bool is_read_in_place(const Tensor& operand);
+
+Contiguous wanted_order(const Device& device, const Format& format, const Tensor& operand);
+// Resolved, and in that order.
+Tensor as_kernels_want(const Device& device, const Format& format, const Tensor& operand);
 
 // An operand with a row for each column of `format`, whose batch dimensions are its last.
 class ColumnOperand {

@@ -27,6 +27,7 @@ bool PatternOwner::fits(at::TensorList indices) const {
 
 void PatternOwner::doubt() {
   valid_width_.reset();
+  longest_line_.reset();
   for (Kept& kept : kept_) {
     kept.is_certain = false;
   }
@@ -93,6 +94,17 @@ void PatternOwner::Visit::note_valid(int64_t width) const {
   }
 }
 
+std::shared_ptr<LongestLine> PatternOwner::Visit::longest_line() const {
+  if (!may_keep_ || !is_certain_) {
+    return nullptr;
+  }
+  const std::lock_guard lock(owner_->mutex_);
+  if (owner_->longest_line_ == nullptr) {
+    owner_->longest_line_ = std::make_shared<LongestLine>();
+  }
+  return owner_->longest_line_;
+}
+
 Regrouped PatternOwner::Visit::regrouped(
     IntArrayRef key, c10::function_ref<Regrouped()> compute,
     c10::function_ref<bool(const Regrouped&)> still_holds) const {
@@ -113,6 +125,7 @@ Regrouped PatternOwner::Visit::regrouped(
     return found->regrouped;
   }
   Regrouped result = found && still_holds(found->regrouped) ? found->regrouped : compute();
+  result.longest_line = std::make_shared<LongestLine>();
   const std::lock_guard lock(owner_->mutex_);
   std::erase_if(owner_->kept_, has_key);
   if (owner_->kept_.size() == kMostKept) {

@@ -10,6 +10,7 @@
 
 #include "common/private_api.h"
 #include "ops/device.h"
+#include "ops/longest_line.h"
 
 namespace sparse_ext {
 
@@ -19,6 +20,7 @@ struct Regrouped {
   Tensor plain;  // Undefined if there are `lines`.
   Tensor order;  // The original entry for each of these.
   Tensor lines;  // If most lines would be empty: each entry's line, and `offsets` are per entry.
+  std::shared_ptr<LongestLine> longest_line;  // If it is kept.
 };
 
 class PatternOwner final : public internals::Note {
@@ -35,6 +37,9 @@ class PatternOwner final : public internals::Note {
 
     bool is_valid(int64_t width) const;
     void note_valid(int64_t width) const;
+
+    // Of the pattern as it is stored, or null.
+    std::shared_ptr<LongestLine> longest_line() const;
 
     // `compute`'s result, now or kept under `key`. A kept one that the indices may have outgrown is
     // used only if `still_holds`.
@@ -85,6 +90,7 @@ class PatternOwner final : public internals::Note {
   Stream stream_ = nullptr;  // Of the last eager call.
   std::optional<int64_t> valid_width_;
   std::vector<Kept> kept_;
+  std::shared_ptr<LongestLine> longest_line_;
 };
 
 }  // namespace sparse_ext

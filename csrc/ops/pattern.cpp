@@ -178,9 +178,18 @@ PatternOutput NewPattern::output() const {
   return out;
 }
 
+int64_t read_last(const Device& device, const Tensor& offsets) {
+  const Tensor last = device.read_on_host(offsets.narrow(0, -1, 1));
+  return index_array(last)[0];
+}
+
 Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix) {
   if (matrices == 0 || per_matrix == 0) {
     return {0, 0};
+  }
+  if (matrices == 1) {
+    const int64_t total = read_last(device, starts);
+    return {total, total};
   }
   const Tensor sizes = device.zeros({2});
   device.run(device.kernels().patterns.measure, index_array(starts), matrices, per_matrix,

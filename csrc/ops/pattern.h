@@ -93,6 +93,9 @@ struct Sizes {
   int64_t largest;  // Of one matrix.
 };
 
+// The last of some offsets. The host waits.
+int64_t read_last(const Device& device, const Tensor& offsets);
+
 // Reads the NSEs from starts with `per_matrix` places for each matrix. The host waits.
 Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix);
 

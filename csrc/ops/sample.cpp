@@ -37,12 +37,8 @@ class Sampling {
       }
     }
 
-    const ComputeKernels& kernels = device_.kernels().compute;
-    const bool wants_rows = kernels.wants_contiguous_rows(format.block_rows, format.block_columns);
-    for (Tensor* operand : {&left_, &right_}) {
-      *operand =
-          resolved(wants_rows && !has_contiguous_rows(*operand) ? operand->contiguous() : *operand);
-    }
+    left_ = as_kernels_want(device_, format, left_);
+    right_ = as_kernels_want(device_, format, right_);
     const Tensor out = device_.empty(shape, left_.scalar_type());
     task.element = element_of(left_.scalar_type());
     task.copies = product(copies);
@@ -52,7 +48,7 @@ class Sampling {
     task.y_transposed = matrices_of(right_, batch);
     task.depth = left_.size(-1);
     task.out = out.mutable_data_ptr();
-    device_.run(kernels.sddmm, task);
+    device_.run(device_.kernels().compute.sddmm, task);
     return out.scalar_type() == dtype ? out : out.to(dtype);
   }
 
@@ -145,7 +141,8 @@ Tensor ops::sample(const Tensor& x, const Tensor& y, at::TensorList indices, Sym
   SddmmTask task{.pattern = pattern.compressed(),
                  .check = pattern.pending_check(),
                  .scale = constant_of("scale", scale, x.scalar_type()),
-                 .fill = constant_of("fill", fill, x.scalar_type())};
+                 .fill = constant_of("fill", fill, x.scalar_type()),
+                 .allows_tf32 = x.scalar_type() == at::kFloat && allows_tf32()};
   Tensor kept;
   if (keep && keep->defined()) {
     check_copies("keep", device, *keep, copies, format, pattern.nse());

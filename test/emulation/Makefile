@@ -1,29 +1,36 @@
-# Builds csrc/cuda/ with the host compiler. Run from the top folder, with TORCH_INCLUDE set.
+# Links nvcc's objects of csrc/cuda/ with a runtime that interprets their PTX. Run from the top
+# folder, with TORCH_INCLUDE and CUDA_HOME set.
 HERE := test/emulation
-ifdef SANITIZE
-OUT := build/emulation-sanitized
-CHECKS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
-else
 OUT := build/emulation
-CHECKS := -O1
-ALIGNMENT := -fsanitize=alignment
-endif
-FLAGS := -std=c++20 -fPIC -fvisibility=hidden -fno-strict-aliasing -Wall -Wno-unknown-pragmas \
-	-Icsrc -I$(HERE)/include -isystem $(TORCH_INCLUDE) -include cuda_runtime.h
-OBJECTS := $(patsubst %,$(OUT)/%.o,$(wildcard csrc/cuda/*.cu) $(HERE)/scheduler.cpp $(HERE)/backend.cpp)
+INCLUDES := -Icsrc -isystem $(TORCH_INCLUDE) -MMD -MP
+NVCC := $(CUDA_HOME)/bin/nvcc $(shell cat build_support/nvcc_flags.txt) -Xcompiler=-fPIC,-O1 \
+	-arch=compute_80 -code=compute_80 --no-compress \
+	-Xcompiler=-fsanitize=undefined,-fsanitize-undefined-trap-on-error
+FLAGS := -std=c++20 -O3 -march=native -ffp-contract=off -fPIC -fvisibility=hidden \
+	-fno-strict-aliasing -Wall -isystem $(CUDA_HOME)/include
+objects = $(patsubst %,$(OUT)/%.o,$(wildcard $(1)))
+KERNELS := $(call objects,csrc/cuda/*.cu)
+BACKEND := $(call objects,$(HERE)/backend.cpp)
+MACHINE := $(filter-out $(BACKEND),$(call objects,$(HERE)/*.cpp))
+PLANTED := $(call objects,$(HERE)/planted.cu)
 
-all: $(OUT)/libemulation.so build/emulation/planted
+all: $(OUT)/libemulation.so $(OUT)/planted
 
-$(OUT)/libemulation.so: $(OBJECTS)
-	$(CXX) -shared $(CHECKS) $^ -o $@
+# The stand-ins stay local, apart from the real runtime that torch loads.
+$(OUT)/libemulation.so: $(KERNELS) $(BACKEND) $(MACHINE)
+	@$(CXX) -shared $^ -Wl,--no-undefined,--version-script=$(HERE)/exports.map -o $@
 
-$(OUT)/%.o: % $(HERE)/Makefile
+$(OUT)/planted: $(PLANTED) $(MACHINE)
+	@$(CXX) -fsanitize=address $^ -o $@
+
+$(OUT)/%.cu.o: %.cu $(HERE)/Makefile build_support/nvcc_flags.txt
 	@mkdir -p $(@D)
 	@echo "emulation: compiling $<"
-	@$(CXX) $(FLAGS) $(CHECKS) $(ALIGNMENT) -MMD -MP -x c++ -c $< -o $@
+	@$(NVCC) $(INCLUDES) -c $< -o $@
 
-build/emulation/planted: $(HERE)/planted.cpp $(HERE)/scheduler.cpp $(wildcard $(HERE)/*.h $(HERE)/include/*) csrc/cuda/launch.cuh
+$(OUT)/%.cpp.o: %.cpp $(HERE)/Makefile
 	@mkdir -p $(@D)
-	@$(CXX) $(FLAGS) -O1 -fsanitize=address,alignment $(filter %.cpp,$^) -o $@
+	@echo "emulation: compiling $<"
+	@$(CXX) $(FLAGS) $(INCLUDES) -c $< -o $@
 
--include $(OBJECTS:.o=.d)
+-include $(patsubst %.o,%.d,$(KERNELS) $(BACKEND) $(MACHINE) $(PLANTED))

@@ -1,233 +1,217 @@
-// Runs a grid one block at a time, and a block's threads as fibers that switch where they wait.
-// The order of both changes from launch to launch, so that code which relies on one gets caught.
-#include <cuda_runtime.h>
-
+// Runs a grid one block at a time, and each warp as far as its next barrier. Lanes that stand at
+// one instruction take it together. The order of blocks and of warps changes with each launch.
 #include <algorithm>
-#include <array>
-#include <mutex>
+#include <climits>
 #include <numeric>
 #include <random>
-#include <string>
-#include <vector>
 
-#include "fiber.h"
-
-constexpr size_t kSharedBytes = size_t{48} * 1024;
-constexpr unsigned kMostThreads = 1024;
-
-dim3 threadIdx, blockIdx, blockDim, gridDim;
-alignas(128) unsigned char sparse_ext_shared[kSharedBytes];
+#include "memory.h"
 
 namespace emulation {
 namespace {
 
-struct Thread {
-  Fiber fiber;
-  bool is_midway = true;  // Its fiber cannot just be resumed for a new block.
-  unsigned mask = 0;      // Of the warp operation that it waits at.
-  int site = 0;
-  unsigned offer = 0;
-  std::array<unsigned, 32> received{};
-};
-
-struct Machine {
-  std::mutex mutex;
-  Fiber scheduler;
-  std::array<Thread, kMostThreads> threads;
-  std::array<unsigned, kMostThreads / 32> waiting_lanes{};
-  std::vector<unsigned> ready;
-  std::vector<unsigned> at_barrier;
-  const std::function<void()>* body = nullptr;
-  const char* failure = nullptr;
-  std::minstd_rand random;
-  int64_t launches = 0;
-} machine;
-
-thread_local const char* last_failure = "";
-thread_local bool is_in_kernel = false;
-
-void wait() {
-  machine.threads[threadIdx.x].fiber.switch_to(machine.scheduler);
-}
-
-[[noreturn]] void thread_entry() {
-  Fiber::arrive();
-  while (true) {
-    machine.threads[threadIdx.x].is_midway = true;
-    (*machine.body)();
-    machine.threads[threadIdx.x].is_midway = false;
-    wait();
+class RunningWarp {
+ public:
+  void start(const Kernel& kernel, const Grid& grid, unsigned block, int first_thread) {
+    kernel_ = &kernel;
+    warp_.first_thread = first_thread;
+    auto& registers = warp_.registers;
+    registers.resize(std::max<size_t>(registers.size(), kernel.registers));
+    registers[kBlockSize].fill(grid.threads);
+    registers[kBlock].fill(block);
+    registers[kGridSize].fill(grid.blocks);
+    std::iota(registers[kThread].begin(), registers[kThread].end(), first_thread);
+    std::iota(registers[kLane].begin(), registers[kLane].end(), 0);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      registers[kLocalMemory][lane] = memory.local_of(first_thread + lane);
+    }
+    paths_ = {{0, kAllLanes, false}};
   }
-}
 
-void reorder(std::vector<unsigned>& items) {
-  switch (machine.launches % 3) {
-    case 0:
-      return std::sort(items.begin(), items.end());
-    case 1:
-      return std::sort(items.rbegin(), items.rend());
-    default:
-      return std::shuffle(items.begin(), items.end(), machine.random);
-  }
-}
-
-std::vector<unsigned> in_some_order(unsigned count) {
-  std::vector<unsigned> items(count);
-  std::iota(items.begin(), items.end(), 0);
-  reorder(items);
-  return items;
-}
-
-// The last thread to become ready runs first, so one warp gets as far ahead of the rest as it can.
-void run_block(const std::vector<unsigned>& order) {
-  machine.waiting_lanes = {};
-  machine.at_barrier.clear();
-  machine.ready = order;
-  for (const unsigned index : order) {
-    if (machine.threads[index].is_midway) {
-      machine.threads[index].fiber.reset(thread_entry);
+  // Returns the barrier at which all its lanes then wait, or null if they have all ended.
+  const Instruction* run() {
+    while (true) {
+      const auto first = std::min_element(paths_.begin(), paths_.end(), [](Path a, Path b) {
+        return std::pair(a.waits, a.place) < std::pair(b.waits, b.place);
+      });
+      if (first == paths_.end()) {
+        return nullptr;
+      }
+      if (first->waits) {
+        return barrier();
+      }
+      const Path path = *first;
+      paths_.erase(first);
+      follow(path.place, path.lanes);
     }
   }
-  while (!machine.ready.empty() && machine.failure == nullptr) {
-    threadIdx.x = machine.ready.back();
-    machine.ready.pop_back();
-    machine.scheduler.switch_to(machine.threads[threadIdx.x].fiber);
+
+  Step at_barrier() { return {*kernel_, kernel_->code[paths_[0].place], warp_, kAllLanes}; }
+  void pass_barrier() { paths_ = {{paths_[0].place + 1, kAllLanes, false}}; }
+
+ private:
+  struct Path {
+    int place;
+    Mask lanes;
+    bool waits;
+  };
+
+  const Instruction* barrier() const {
+    const Instruction& instruction = kernel_->code[paths_[0].place];
+    const bool is_barrier = instruction.operation.flow == Flow::MeetBlock;
+    if (!is_barrier || paths_[0].lanes != kAllLanes) {
+      throw Violation(std::string(is_barrier ? "a barrier" : "a shuffle or other warp operation") +
+                      " was not reached by all of its threads, at " + instruction.text);
+    }
+    return &instruction;
   }
-  if (machine.failure == nullptr && !machine.at_barrier.empty()) {
-    machine.failure = "a barrier was not reached by all of its threads";
-  } else if (machine.failure == nullptr &&
-             machine.waiting_lanes != decltype(machine.waiting_lanes){}) {
-    machine.failure = "a shuffle or ballot was not reached by all of its threads";
+
+  // Lanes that come to others join them, and those that waited there look again.
+  void add_path(int place, Mask lanes, bool waits = false) {
+    if (lanes == 0) {
+      return;
+    }
+    for (Path& path : paths_) {
+      if (path.place == place) {
+        path = {place, path.lanes | lanes, false};
+        return;
+      }
+    }
+    paths_.push_back({place, lanes, waits});
+  }
+
+  Mask guarded(const Instruction& instruction, Mask lanes) const {
+    if (instruction.guard < 0) {
+      return lanes;
+    }
+    const Lanes& guard = warp_.registers[instruction.guard];
+    Mask passing = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      passing |= static_cast<Mask>(guard[lane] & 1) << lane;
+    }
+    return lanes & (instruction.is_negated ? ~passing : passing);
+  }
+
+  // The lanes whose partners are all here.
+  static Mask complete(const Step& step) {
+    const Flow flow = step.instruction.operation.flow;
+    if (flow != Flow::MeetMembers) {
+      return flow == Flow::MeetWarp && step.active == kAllLanes ? kAllLanes : 0;
+    }
+    const Lanes& masks = step.in(step.operand_count() - 1);
+    Mask ready = 0;
+    for (Mask rest = step.active; rest != 0;) {
+      const auto members = static_cast<Mask>(masks[__builtin_ctz(rest)]);
+      bool agree = (members & rest & -rest) != 0;
+      for_each_lane(members & step.active,
+                    [&](int lane) { agree = agree && static_cast<Mask>(masks[lane]) == members; });
+      if (!agree) {
+        throw Violation("the lanes of a shuffle or ballot disagree on its mask");
+      }
+      ready |= (members & ~step.active) == 0 ? members : 0;
+      rest &= ~members;
+    }
+    return ready;
+  }
+
+  // Runs until the lanes part, end, wait or reach others.
+  void follow(int place, Mask lanes) {
+    int others = INT_MAX;
+    for (const Path& path : paths_) {
+      others = path.place > place ? std::min(others, path.place) : others;
+    }
+    try {
+      for (; place != others; ++place) {
+        const Instruction& instruction = kernel_->code.at(place);
+        const auto [execute, flow] = instruction.operation;
+        const Step step{*kernel_, instruction, warp_, guarded(instruction, lanes)};
+        if (step.active == 0) {
+          continue;
+        }
+        const Mask going = flow == Flow::Next ? step.active : complete(step);
+        if (going != 0) {
+          execute({*kernel_, instruction, warp_, going});
+        }
+        if (going != step.active) {
+          const Mask leaving = step.active & ~going;
+          if (flow != Flow::Exit) {
+            add_path(flow == Flow::Branch ? instruction.target : place, leaving,
+                     flow != Flow::Branch);
+          }
+          return add_path(place + 1, lanes & ~leaving);
+        }
+      }
+    } catch (const Violation& violation) {
+      throw Violation(violation.what() + (", at " + kernel_->code.at(place).text));
+    }
+    add_path(place, lanes);
+  }
+
+  const Kernel* kernel_ = nullptr;
+  Warp warp_;
+  std::vector<Path> paths_;
+};
+
+std::array<RunningWarp, 1024 / kLanes> warps;
+
+// A barrier with three operands gives every thread the "or" of the last.
+void reduce_at_barrier(const std::vector<unsigned>& order) {
+  bool any = false;
+  for (const unsigned index : order) {
+    const Step step = warps[index].at_barrier();
+    for_each_lane(kAllLanes, [&](int lane) { any = any || step.in(2)[lane] != 0; });
+  }
+  for (const unsigned index : order) {
+    warps[index].at_barrier().out().fill(any ? 1 : 0);
   }
 }
 
-const char* refusal(const cudaLaunchConfig_t& config) {
-  const dim3& grid = config.gridDim;
-  const dim3& block = config.blockDim;
-  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads ||
-      config.dynamicSmemBytes > kSharedBytes) {
-    return "a launch is empty, or exceeds the limits on blocks, threads or shared memory";
+void run_block(const std::vector<unsigned>& order) {
+  while (true) {
+    const Instruction* barrier = warps[order[0]].run();
+    for (size_t i = 1; i < order.size(); ++i) {
+      if (warps[order[i]].run() != barrier) {
+        throw Violation("a barrier was not reached by all of its threads");
+      }
+    }
+    if (barrier == nullptr) {
+      return;
+    }
+    if (barrier->operands.size() == 3) {
+      reduce_at_barrier(order);
+    } else if (barrier->operands.size() != 1) {
+      throw Violation("a barrier for part of a block is not modelled");
+    }
+    memory.clock.pass_barrier();
+    for (const unsigned index : order) {
+      warps[index].pass_barrier();
+    }
   }
-  if (grid.y * grid.z * block.y * block.z != 1) {
-    return "only one-dimensional launches are emulated";
+}
+
+std::vector<unsigned> in_some_order(unsigned count, int64_t seed) {
+  std::vector<unsigned> items(count);
+  std::iota(items.begin(), items.end(), 0);
+  if (seed % 3 == 1) {
+    std::reverse(items.begin(), items.end());
+  } else if (seed % 3 == 2) {
+    std::shuffle(items.begin(), items.end(), std::minstd_rand(seed));
   }
-  return config.stream == current_stream() ? nullptr : "a launch is not on the current stream";
+  return items;
 }
 
 }  // namespace
 
-cudaStream_t current_stream() {
-  return reinterpret_cast<cudaStream_t>(&machine);
-}
-
-int64_t launch_count() {
-  return machine.launches;
-}
-
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  const std::lock_guard lock(machine.mutex);
-  ++machine.launches;
-  machine.failure = refusal(config);
-  if (machine.failure == nullptr) {
-    machine.body = &thread;
-    gridDim = config.gridDim;
-    blockDim = config.blockDim;
-    const size_t shared = config.dynamicSmemBytes;
-    ASAN_POISON_MEMORY_REGION(sparse_ext_shared, kSharedBytes);
-    ASAN_UNPOISON_MEMORY_REGION(sparse_ext_shared, shared);
-    const std::vector<unsigned> threads = in_some_order(blockDim.x);
-    is_in_kernel = true;
-    for (const unsigned block : in_some_order(gridDim.x)) {
-      blockIdx.x = block;
-      std::memset(sparse_ext_shared, 0xff, shared);
-      run_block(threads);
-      if (machine.failure != nullptr) {
-        break;
-      }
+void run_grid(const Kernel& kernel, const Grid& grid, int64_t seed) {
+  memory.start_grid(kernel, grid);
+  const std::vector<unsigned> order = in_some_order(grid.threads / kLanes, seed);
+  for (const unsigned block : in_some_order(grid.blocks, seed)) {
+    memory.start_block();
+    for (const unsigned index : order) {
+      warps[index].start(kernel, grid, block, static_cast<int>(index) * kLanes);
     }
-    is_in_kernel = false;
+    run_block(order);
   }
-  last_failure = machine.failure;
-  return machine.failure == nullptr ? cudaSuccess : cudaErrorLaunchFailure;
-}
-
-void fail(const char* reason) {
-  if (is_in_kernel) {
-    machine.failure = reason;
-    wait();
-  }
-  std::fprintf(stderr, "emulation, outside a kernel: %s\n", reason);
-  std::abort();
-}
-
-const unsigned* meet_warp(unsigned mask, unsigned value, int site) {
-  const unsigned lane = threadIdx.x % 32;
-  const unsigned first = threadIdx.x - lane;
-  Thread* warp = &machine.threads[first];
-  unsigned& waiting = machine.waiting_lanes[first / 32];
-  if ((mask >> lane & 1) == 0) {
-    fail("a shuffle or ballot leaves its own lane out of its mask");
-  }
-  warp[lane].mask = mask;
-  warp[lane].site = site;
-  warp[lane].offer = value;
-  waiting |= 1U << lane;
-  if ((waiting & mask) != mask) {
-    wait();
-    return warp[lane].received.data();
-  }
-  std::array<unsigned, 32> offers{};
-  for (unsigned rest = mask; rest != 0; rest &= rest - 1) {
-    const Thread& other = warp[__builtin_ctz(rest)];
-    if (other.mask != mask || other.site != site) {
-      fail("a shuffle or ballot was not reached by all of its threads");
-    }
-    offers[__builtin_ctz(rest)] = other.offer;
-  }
-  for (unsigned rest = mask; rest != 0; rest &= rest - 1) {
-    const unsigned other = __builtin_ctz(rest);
-    warp[other].received = offers;
-    if (other != lane) {
-      machine.ready.push_back(first + other);
-    }
-  }
-  waiting &= ~mask;
-  return warp[lane].received.data();
-}
-
-void meet_block(int site) {
-  machine.threads[threadIdx.x].site = site;
-  machine.at_barrier.push_back(threadIdx.x);
-  if (machine.threads[machine.at_barrier[0]].site != site) {
-    fail("a barrier was not reached by all of its threads");
-  }
-  if (machine.at_barrier.size() == blockDim.x) {
-    reorder(machine.at_barrier);
-    machine.ready.swap(machine.at_barrier);
-  }
-  wait();
 }
 
 }  // namespace emulation
-
-const char* cudaGetErrorString(cudaError_t) {
-  return emulation::last_failure;
-}
-
-cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
-  if (stream != emulation::current_stream()) {
-    emulation::last_failure = "a memset is not on the current stream";
-    return cudaErrorLaunchFailure;
-  }
-  std::memset(data, value, bytes);
-  return cudaSuccess;
-}
-
-// Kernels are compiled with -fsanitize=alignment, and this takes the place of its run-time library.
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
-  emulation::fail("misaligned or null address");
-}
-
-extern "C" void __ubsan_handle_type_mismatch_v1_abort(void* data, void* pointer) {
-  __ubsan_handle_type_mismatch_v1(data, pointer);
-}

@@ -9,7 +9,7 @@ import devices
 import oracle
 
 CLEAR = re.compile(
-    r"sparse_ext::\S+: |can't allocate memory|Storage size calculation overflowed"
+    r"can't allocate memory|Storage size calculation overflowed"
     r"|no tensor arguments|sparse_ext::\w+\(\) Expected a value of type"
 )
 
@@ -39,7 +39,7 @@ def attempt(device, function, *arguments):
         with devices.using(device):
             outcome = True, function(*arguments)
     except (RuntimeError, IndexError, TypeError) as error:
-        if not CLEAR.search(str(error)):
+        if not (CLEAR.search(str(error)) or re.search(devices.error_start(device), str(error))):
             raise
         outcome = False, None
     for part, copy in zip(parts, before, strict=True):

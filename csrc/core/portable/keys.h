@@ -68,7 +68,7 @@ template <class Exec>
 void reshape_lines(Stream stream, const Compressed& in, const Compressed& out) {
   const Divisor old_width(in.width);
   const Divisor new_width(out.width);
-  Exec::for_each(
+  Exec::for_each_and_entries(
       stream, out.all_lines() + 1,
       SPARSE_LAMBDA(int64_t line) {
         if (line == out.all_lines() || in.nse == 0) {
@@ -79,9 +79,7 @@ void reshape_lines(Stream stream, const Compressed& in, const Compressed& out) {
         const Range entries = in.checked_entries(cell.quotient, cell.quotient + 1);
         out.offsets.set(line, first_at_least(in.plain, entries.begin, entries.end, cell.remainder));
       },
-      /*weight=*/16);
-  Exec::for_each_item(
-      stream, in, Divisor(1), SPARSE_LAMBDA(int64_t line) { return line * in.width; },
+      /*weight=*/16, in, SPARSE_LAMBDA(int64_t line) { return line * in.width; },
       SPARSE_LAMBDA(int64_t start, int64_t entry, int64_t) {
         // Any index gives some remainder, so a check, which slows this loop by half, is not needed.
         const uint64_t cell = static_cast<uint64_t>(start) + in.plain[entry];

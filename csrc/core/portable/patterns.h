@@ -8,8 +8,9 @@ namespace sparse_ext::portable {
 template <class Exec>
 void check_compressed(Stream stream, const Compressed& pattern, bool sorted) {
   const int64_t last = pattern.all_lines();
-  Exec::for_each(
-      stream, last + 1, SPARSE_LAMBDA(int64_t line) {
+  Exec::for_each_and_entries(
+      stream, last + 1,
+      SPARSE_LAMBDA(int64_t line) {
         const int64_t offset = pattern.offsets[line];
         SPARSE_REQUIRE(line > 0 || offset == 0, "compressed_indices must start at 0", ", got ",
                        offset);
@@ -19,12 +20,8 @@ void check_compressed(Stream stream, const Compressed& pattern, bool sorted) {
         SPARSE_REQUIRE(line == last || offset <= pattern.offsets[line + 1],
                        "compressed_indices must not decrease", ", got ", offset, " then ",
                        pattern.offsets[line + 1], " at position ", line);
-      });
-  if (pattern.plain.data == nullptr) {
-    return;
-  }
-  Exec::for_each_item(
-      stream, pattern, Divisor(1), SPARSE_LAMBDA(int64_t line) { return pattern.offsets[line]; },
+      },
+      /*weight=*/1, pattern, SPARSE_LAMBDA(int64_t line) { return pattern.offsets[line]; },
       SPARSE_LAMBDA(int64_t first, int64_t entry, int64_t) {
         const int64_t index = pattern.checked_plain(entry);
         SPARSE_REQUIRE(!sorted || entry == first || pattern.plain[entry - 1] < index,
@@ -120,6 +117,11 @@ void measure(Stream stream, IndexArray starts, int64_t matrices, int64_t per_mat
       });
 }
 
+SPARSE_HD void check_share(int64_t share, [[maybe_unused]] int64_t matrix, int64_t count) {
+  SPARSE_REQUIRE(count <= share, "nse must be at least every matrix's NSE", ", got nse=", share,
+                 " but matrix ", matrix, " has ", count);
+}
+
 template <class Exec>
 void write_offsets(Stream stream, IndexArray starts, int64_t segments, bool padded,
                    const Compressed& out) {
@@ -134,8 +136,7 @@ void write_offsets(Stream stream, IndexArray starts, int64_t segments, bool padd
         const Division place = lines.split(line);
         const int64_t first = starts[(line - place.remainder) * segments];
         const int64_t count = starts[(line - place.remainder + out.lines) * segments] - first;
-        SPARSE_REQUIRE(count <= share, "nse must be at least every matrix's NSE",
-                       ", got nse=", share, " but matrix ", place.quotient, " has ", count);
+        check_share(share, place.quotient, count);
         const int64_t stored = starts[line * segments] - first;
         out.offsets.set(line,
                         place.quotient * share + stored +
@@ -170,7 +171,7 @@ void pad_plain(Stream stream, const Compressed& in, const Compressed& out, int64
 
 template <class Exec>
 PatternKernels pattern_kernels() {
-  return {check_compressed<Exec>, check_coordinates<Exec>, check_transpose<Exec>,
+  return {check_compressed<Exec>, check_coordinates<Exec>, /*check_transpose=*/nullptr,
           stack_offsets<Exec>,    split_offsets<Exec>,     measure<Exec>,
           write_offsets<Exec>,    pad_plain<Exec>};
 }

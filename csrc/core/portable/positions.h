@@ -2,12 +2,16 @@
 //
 //   kChunk                               keys that one call handles in sequence
 //   kPieceBytes                          of a long row, what one call moves; 0 for a word
+//   kLongestRun                          of the repeats that merge adds up; 0 for no limit
 //   for_each(stream, n, f, weight)       f(i) for i in [0, n); weight is a call's relative cost
 //   for_each_range(stream, n, f, weight) f(begin, end) over a partition of [0, n)
 //   for_each_item(stream, pattern, items_per_entry, of_line, f)
 //                                        f(of_line(line), entry, item within the entry)
+//   for_each_and_entries(stream, n, f, weight, pattern, of_line, g)
+//                                        for_each with f and, if there are plain indices,
+//                                        for_each_item with g; on a GPU in one launch, unordered
 //   zero(stream, data, bytes)
-//   atomic_max(pointer, value)
+//   atomic_store(pointer, value), atomic_max(pointer, value)
 #pragma once
 
 #include "core/kernels.h"

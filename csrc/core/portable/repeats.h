@@ -33,12 +33,19 @@ SPARSE_HD bool starts_run(const MoveTask& task, int64_t i) {
   return task.target[i - 1] != task.target[i];
 }
 
+// Whether more than `length` rows from `first` on share its target.
+SPARSE_HD bool is_longer_run(const MoveTask& task, int64_t first, int64_t length) {
+  return task.target != nullptr && first + length < task.count &&
+         task.target[first + length] == task.target[first];
+}
+
 // A sum that a large term does not make deaf to the small ones after it.
 template <class T>
 struct WideSum {
   std::conditional_t<std::is_integral_v<T>, uint64_t, double> sum;
 
   SPARSE_HD void add(T term) { sum += static_cast<decltype(sum)>(term); }
+  SPARSE_HD void join(WideSum other) { sum += other.sum; }
   SPARSE_HD T result() const { return static_cast<T>(sum); }
 };
 
@@ -53,6 +60,10 @@ struct WideSum<double> {
     const double taken = rounded - sum;
     lost += (sum - (rounded - taken)) + (term - taken);
     sum = rounded;
+  }
+  SPARSE_HD void join(WideSum other) {
+    add(other.sum);
+    lost += other.lost;
   }
   // Past an infinity, `lost` is NaN.
   SPARSE_HD double result() const { return lost * 0 == 0 ? sum + lost : sum; }
@@ -93,41 +104,49 @@ SPARSE_HD void add_run_as(const MoveTask& task, int64_t first, int64_t begin, in
   for_each_sum([&](int k) { out[k] = sums[k].result(); });
 }
 
-template <int kMostBytes>
-SPARSE_COLD void add_run(const MoveTask& task, int64_t first, int64_t begin, int64_t bytes) {
-  switch (task.element) {
+// Calls `f` with a value of the type whose sums make up the element's.
+template <class F>
+SPARSE_HD void with_summand(Element element, const F& f) {
+  switch (element) {
     case Element::Float:
     case Element::ComplexFloat:
-      return add_run_as<float, kMostBytes>(task, first, begin, bytes);
+      return f(float{});
     case Element::Double:
     case Element::ComplexDouble:
-      return add_run_as<double, kMostBytes>(task, first, begin, bytes);
+      return f(double{});
     case Element::Half:
     case Element::ComplexHalf:
-      return add_run_as<c10::Half, kMostBytes>(task, first, begin, bytes);
+      return f(c10::Half{});
     case Element::BFloat16:
-      return add_run_as<c10::BFloat16, kMostBytes>(task, first, begin, bytes);
+      return f(c10::BFloat16{});
     case Element::Int8:
-      return add_run_as<uint8_t, kMostBytes>(task, first, begin, bytes);
+      return f(uint8_t{});
     case Element::Int16:
-      return add_run_as<uint16_t, kMostBytes>(task, first, begin, bytes);
+      return f(uint16_t{});
     case Element::Int32:
-      return add_run_as<uint32_t, kMostBytes>(task, first, begin, bytes);
+      return f(uint32_t{});
     case Element::Int64:
-      return add_run_as<uint64_t, kMostBytes>(task, first, begin, bytes);
+      return f(uint64_t{});
     case Element::Bool:
-      return add_run_as<bool, kMostBytes>(task, first, begin, bytes);
+      return f(bool{});
     case Element::Float8E4M3:
-      return add_run_as<c10::Float8_e4m3fn, kMostBytes>(task, first, begin, bytes);
+      return f(c10::Float8_e4m3fn{});
     case Element::Float8E5M2:
-      return add_run_as<c10::Float8_e5m2, kMostBytes>(task, first, begin, bytes);
+      return f(c10::Float8_e5m2{});
     case Element::Float8E4M3Fnuz:
-      return add_run_as<c10::Float8_e4m3fnuz, kMostBytes>(task, first, begin, bytes);
+      return f(c10::Float8_e4m3fnuz{});
     case Element::Float8E5M2Fnuz:
-      return add_run_as<c10::Float8_e5m2fnuz, kMostBytes>(task, first, begin, bytes);
+      return f(c10::Float8_e5m2fnuz{});
     case Element::Opaque:
       SPARSE_FAIL("indices must not repeat for a dtype with no sum", "");
   }
+}
+
+template <int kMostBytes>
+SPARSE_COLD void add_run(const MoveTask& task, int64_t first, int64_t begin, int64_t bytes) {
+  with_summand(task.element, [&](auto term) {
+    add_run_as<decltype(term), kMostBytes>(task, first, begin, bytes);
+  });
 }
 
 }  // namespace sparse_ext::portable

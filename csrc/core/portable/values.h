@@ -106,7 +106,8 @@ void merge_pieces(Stream stream, const MoveTask& task) {
           prefetch(task.in, static_cast<uint64_t>(task.source[i + kAhead]) * task.row_bytes);
         }
 #endif
-        if (!starts_run(task, i)) {
+        if (!starts_run(task, i) ||
+            (Exec::kLongestRun > 0 && is_longer_run(task, i, Exec::kLongestRun))) {
           return;
         }
         if (task.target != nullptr && i + 1 < task.count && task.target[i + 1] == target) {
@@ -155,7 +156,7 @@ void claim_sources(Stream stream, const MoveTask& task, int64_t* owner) {
       stream, task.count, SPARSE_LAMBDA(int64_t i) {
         const int64_t source = source_of(task, i);
         if (source >= 0) {
-          owner[source] = i + 1;
+          Exec::atomic_store(owner + source, i + 1);
         }
       });
   Exec::for_each(

@@ -1,0 +1,30 @@
+// What nvcc has built in, declared for clang-tidy, which does not know this version of CUDA.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#undef __grid_constant__
+#undef __launch_bounds__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+void __syncthreads();
+int __syncthreads_or(int);
+void __syncwarp(unsigned);
+unsigned __shfl_sync(unsigned, unsigned, int, int = 32);
+unsigned __ballot_sync(unsigned, int);
+int __popc(unsigned);
+int __ffs(int);
+int __clz(int);
+size_t __cvta_generic_to_shared(const void*);
+
+template <class T>
+T atomicOr(T*, T);
+template <class T>
+T atomicAdd(T*, T);
+template <class T>
+T atomicMax(T*, T);
+template <class T>
+T atomicExch(T*, T);

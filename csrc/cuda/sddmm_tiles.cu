@@ -1,0 +1,151 @@
+// The masked product of blocks, in pipelined tiles. Blocks are cut into strips of 16 columns, and
+// neighbouring strips of a line share a tile, and so their rows of x.
+#include "cuda/kernels.h"
+#include "cuda/sddmm.cuh"
+#include "cuda/tile/epilogue.cuh"
+
+namespace sparse_ext::cuda {
+namespace {
+
+// Offsets from the starts of x, y and the result.
+struct Strip {
+  int64_t x;
+  int64_t y;
+  int64_t place;
+};
+
+// An item is a tile's worth of strips, for one copy of the pattern and some rows of the blocks.
+struct Plan {
+  bool x_along_depth;
+  bool y_along_depth;
+  int64_t strips;
+  Divisor runs;
+  int64_t items;
+};
+
+template <class Shape>
+constexpr int kStrips = Shape::kColumns / kFragment;
+
+template <class Shape, class A, class B, class T>
+__device__ void add_depth(const Sample<T>& s, const Strip* strips, int count,
+                          typename Shape::Sums& sums) {
+  const int64_t x_step = A::kAlongDepth ? 1 : s.x.column_stride;
+  const int64_t y_step = B::kAlongDepth ? 1 : s.y_transposed.column_stride;
+  const Loader<A, Shape::kBlockThreads> left(Shape::kRows, x_step, [&](int row) {
+    return static_cast<const T*>(s.x.data) + strips[0].x +
+           row * (A::kAlongDepth ? s.x.row_stride : 1);
+  });
+  const Loader<B, Shape::kBlockThreads> right(count * kFragment, y_step, [&](int column) {
+    return static_cast<const T*>(s.y_transposed.data) + strips[column / kFragment].y +
+           column % kFragment * (B::kAlongDepth ? s.y_transposed.row_stride : 1);
+  });
+  constexpr int kDepth = kSliceDepth<T>;
+  const auto depth = static_cast<int>(s.depth);
+  const int steps = (depth + kSlices * kDepth - 1) / (kSlices * kDepth);
+  Shape::template accumulate<A, B>(sums, steps, [&](int step, unsigned a, unsigned b) {
+    const int of_a = (step * kSlices + left.slice()) * kDepth;
+    const int of_b = (step * kSlices + right.slice()) * kDepth;
+    left.load(a, of_a * x_step, depth - of_a);
+    right.load(b, of_b * y_step, depth - of_b);
+  });
+}
+
+template <class Shape, class T>
+__device__ void store_strips(const Sample<T>& s, const Strip* strips, int count,
+                             const typename Shape::Sums& sums) {
+  constexpr int kVector = kPerVector<T>;
+  const auto filler = static_cast<T>(s.filler);
+  store_tile<Shape, false>(sums, s.scaled.factor, [&](int row, int column, Pack<T, kVector> pack) {
+    if (column >= count * kFragment) {
+      return;
+    }
+    const int64_t place =
+        strips[column / kFragment].place + row * s.block_columns + column % kFragment;
+    if (s.keep != nullptr) {
+      const auto kept = load_pack<kVector>(reinterpret_cast<const uint8_t*>(s.keep) + place);
+      SPARSE_UNROLL
+      for (int i = 0; i < kVector; ++i) {
+        pack.at[i] = kept.at[i] != 0 ? pack.at[i] : filler;
+      }
+    }
+    store_pack(static_cast<T*>(s.out) + place, pack);
+  });
+}
+
+template <class Shape, class T = typename Shape::Element>
+__global__ void __launch_bounds__(Shape::kBlockThreads, 1)
+    sample_tiles(const __grid_constant__ Sample<T> s, const __grid_constant__ Plan plan) {
+  if constexpr (kHasTileInstructions) {
+    auto* strips = reinterpret_cast<Strip*>(shared_memory<char>() + Shape::kSharedBytes);
+    for (int64_t i = blockIdx.x; i < plan.items; i += gridDim.x) {
+      const Division rows = s.down.split(i);
+      const Division run = plan.runs.split(rows.quotient);
+      const int64_t end = smaller((run.remainder + 1) * kStrips<Shape>, plan.strips);
+      int64_t first = run.remainder * kStrips<Shape>;
+      while (first < end) {
+        const int64_t line = s.pattern.line_of(s.across.divide(first));
+        const int64_t line_end = s.pattern.checked_entries(line, line + 1).end * s.across.value();
+        // At least one, even if the offsets have changed since they were checked.
+        const auto count = static_cast<int>(larger<int64_t>(smaller(end, line_end) - first, 1));
+        if (threadIdx.x < kStrips<Shape>) {
+          const Division strip =
+              s.across.split(first + smaller(static_cast<int>(threadIdx.x), count - 1));
+          const Patch<T> patch(s, run.quotient, line, strip.quotient, rows.remainder,
+                               strip.remainder);
+          strips[threadIdx.x] = {patch.x - static_cast<const T*>(s.x.data),
+                                 patch.y - static_cast<const T*>(s.y_transposed.data), patch.place};
+        }
+        __syncthreads();
+        auto sums = Shape::zeros();
+        Shape::with_panels(plan.x_along_depth, plan.y_along_depth, [&](auto a, auto b) {
+          add_depth<Shape, decltype(a), decltype(b)>(s, strips, count, sums);
+        });
+        store_strips<Shape>(s, strips, count, sums);
+        first += count;
+      }
+    }
+  }
+}
+
+template <class Shape>
+void launch_tiles(Stream stream, const SddmmTask& task) {
+  using T = typename Shape::Element;
+  const Sample<T> s(task, Shape::kRows, kFragment);
+  const int64_t strips = task.pattern.nse * s.across.value();
+  const int64_t runs = ceil_div(strips, kStrips<Shape>);
+  const Plan plan{has_vector_rows<T>(task.x, task.depth),
+                  has_vector_rows<T>(task.y_transposed, task.depth), strips, Divisor(runs),
+                  task.copies * runs * s.down.value()};
+  launch({stream, plan.items, Shape::kBlockThreads,
+          Shape::kSharedBytes + kStrips<Shape> * sizeof(Strip)},
+         sample_tiles<Shape>, s, plan);
+}
+
+template <class T, bool kUsesTensorCores>
+bool sample(Stream stream, const SddmmTask& task) {
+  if (!is_loadable<T>(task.x, task.depth) || !is_loadable<T>(task.y_transposed, task.depth) ||
+      address_of(task.keep) % kPerVector<T> != 0 || task.depth > INT32_MAX / 2) {
+    return false;
+  }
+  if constexpr (kIsHalf<T>) {
+    if (task.block_rows % 128 == 0) {
+      launch_tiles<Tile<T, true, 128, 128>>(stream, task);
+      return true;
+    }
+  }
+  with_narrow_tile<T, kUsesTensorCores>(
+      task.block_rows, [&](auto shape) { launch_tiles<decltype(shape)>(stream, task); });
+  return true;
+}
+
+}  // namespace
+
+bool sample_in_pipelined_tiles(Stream stream, const SddmmTask& task) {
+  bool has_run = false;
+  with_tile_arithmetic(task.element, task.allows_tf32, [&](auto stored, auto uses_tensor_cores) {
+    has_run = sample<decltype(stored), uses_tensor_cores>(stream, task);
+  });
+  return has_run;
+}
+
+}  // namespace sparse_ext::cuda

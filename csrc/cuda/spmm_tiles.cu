@@ -1,0 +1,159 @@
+// BSR @ dense in pipelined tiles. A line's blocks, side by side, are the left operand.
+#include <atomic>
+
+#include "cuda/kernels.h"
+#include "cuda/spmm.cuh"
+#include "cuda/tile/epilogue.cuh"
+
+namespace sparse_ext::cuda {
+namespace {
+
+// The offsets of this many slices are staged at once, so the main loop sees no index.
+constexpr int kStagedSlices = 128;
+
+template <class Shape, class A, class B, class T>
+__device__ void add_line(const Product<T>& p, const Item<T>& item, typename Shape::Sums& sums) {
+  auto* offsets = reinterpret_cast<DepthOffsets*>(shared_memory<char>() + Shape::kSharedBytes);
+  const Loader<A, Shape::kBlockThreads> left(Shape::kRows, p.values.column_stride, [&](int row) {
+    return item.values + row * (A::kAlongDepth ? p.values.row_stride : 1);
+  });
+  const Loader<B, Shape::kBlockThreads> right(item.columns, p.dense.row_stride, [&](int column) {
+    return item.dense + column * (B::kAlongDepth ? p.dense.column_stride : 1);
+  });
+  const int64_t slices = item.terms / kSliceDepth<T>;
+  for (int64_t first = 0; first < slices; first += kStagedSlices) {
+    const auto count = static_cast<int>(smaller<int64_t>(kStagedSlices, slices - first));
+    const int steps = (count + kSlices - 1) / kSlices;
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x); i < steps * kSlices; i += Shape::kBlockThreads) {
+      offsets[i] = item((first + smaller(i, count - 1)) * kSliceDepth<T>);
+    }
+    __syncthreads();
+    Shape::template accumulate<A, B>(sums, steps, [&](int step, unsigned a, unsigned b) {
+      const int of_a = step * kSlices + left.slice();
+      const int of_b = step * kSlices + right.slice();
+      left.load(a, offsets[of_a].a, of_a < count ? kSliceDepth<T> : 0);
+      right.load(b, offsets[of_b].b, of_b < count ? kSliceDepth<T> : 0);
+    });
+  }
+}
+
+struct Orders {
+  bool values_along_depth;
+  bool dense_along_depth;
+  bool out_has_vectors;
+};
+
+template <class Shape, bool kDownColumns, class T>
+__device__ void store_line(const Product<T>& p, const Item<T>& item,
+                           const typename Shape::Sums& sums, bool has_vectors) {
+  store_tile<Shape, kDownColumns>(
+      sums, p.scaled.factor, [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
+        T* first = item.out + row * p.out.row_stride + column * p.out.column_stride;
+        if (has_vectors && column < item.columns) {
+          store_pack(first, pack);
+        } else if (!kDownColumns) {
+          SPARSE_UNROLL
+          for (int i = 0; i < kPerVector<T>; ++i) {
+            if (column + i < item.columns) {
+              first[i * p.out.column_stride] = pack.at[i];
+            }
+          }
+        }
+      });
+}
+
+template <class Shape, class T = typename Shape::Element>
+__global__ void __launch_bounds__(Shape::kBlockThreads, 1)
+    multiply_tiles(const __grid_constant__ Product<T> p, Orders orders) {
+  if constexpr (kHasTileInstructions) {
+    for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
+      const auto item = Item<T>::whole(p, i);
+      auto sums = Shape::zeros();
+      Shape::with_panels(orders.values_along_depth, orders.dense_along_depth, [&](auto a, auto b) {
+        add_line<Shape, decltype(a), decltype(b)>(p, item, sums);
+      });
+      if (orders.out_has_vectors && p.out.row_stride == 1) {
+        store_line<Shape, true>(p, item, sums, true);
+      } else {
+        store_line<Shape, false>(p, item, sums, orders.out_has_vectors);
+      }
+    }
+  }
+}
+
+template <class Shape>
+void launch_tiles(Stream stream, const SpmmTask& task) {
+  using T = typename Shape::Element;
+  const Product<T> p(task, Shape::kRows, Shape::kColumns);
+  const Orders orders{has_vector_rows<T>(task.values, 0),
+                      !has_vector_rows<T>(task.dense, task.columns),
+                      is_loadable<T>(task.out, task.columns)};
+  launch({stream, p.items, Shape::kBlockThreads,
+          Shape::kSharedBytes + kStagedSlices * sizeof(DepthOffsets)},
+         multiply_tiles<Shape>, p, orders);
+}
+
+// A wide tile reads the values less often. It must be mostly full, and leave no processor idle.
+// Every tile adds in one order, so the choice does not show in the bits.
+template <class Shape>
+bool launch_if_it_pays(Stream stream, const SpmmTask& task) {
+  const int64_t padded = round_up(task.columns, Shape::kColumns);
+  const int64_t tiles = task.matrix.count * task.pattern.lines * (task.block_rows / Shape::kRows) *
+                        (padded / Shape::kColumns);
+  const bool pays = task.block_rows % Shape::kRows == 0 && padded * 4 <= task.columns * 5 &&
+                    tiles >= processors();
+  if (pays) {
+    launch_tiles<Shape>(stream, task);
+  }
+  return pays;
+}
+
+template <class T, bool kUsesTensorCores>
+bool multiply(Stream stream, const SpmmTask& task) {
+  if (!is_loadable<T>(task.values, 0) || !is_loadable<T>(task.dense, task.columns)) {
+    return false;
+  }
+  if constexpr (kIsHalf<T>) {
+    if (launch_if_it_pays<Tile<T, true, 128, 128>>(stream, task) ||
+        launch_if_it_pays<Tile<T, true, 64, 256>>(stream, task) ||
+        launch_if_it_pays<Tile<T, true, 32, 256>>(stream, task)) {
+      return true;
+    }
+  }
+  with_narrow_tile<T, kUsesTensorCores>(
+      task.block_rows, [&](auto shape) { launch_tiles<decltype(shape)>(stream, task); });
+  return true;
+}
+
+// What counts is the code that will run: that for sm_75 also serves later GPUs, through its PTX.
+bool code_has_tile_instructions() {
+  constexpr int kDevices = 128;  // As many as torch takes.
+  static std::atomic<int> architectures[kDevices];
+  std::atomic<int>& architecture = architectures[current_device() % kDevices];
+  if (architecture == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes,
+                                multiply_tiles<Tile<c10::Half, true, 16, kWarpColumns>>));
+    architecture = attributes.ptxVersion;
+  }
+  return architecture >= 80;
+}
+
+}  // namespace
+
+bool fits_pipelined_tiles(Element element, int64_t block_rows, int64_t block_columns) {
+  return (element == Element::Float || element == Element::Half || element == Element::BFloat16) &&
+         block_rows % kFragment == 0 && block_columns % kFragment == 0 &&
+         code_has_tile_instructions();
+}
+
+bool multiply_in_pipelined_tiles(Stream stream, const SpmmTask& task) {
+  bool has_run = false;
+  with_tile_arithmetic(task.element, task.allows_tf32, [&](auto stored, auto uses_tensor_cores) {
+    has_run = multiply<decltype(stored), uses_tensor_cores>(stream, task);
+  });
+  return has_run;
+}
+
+}  // namespace sparse_ext::cuda

@@ -1,0 +1,47 @@
+// Scales and rounds a tile's sums, and hands them out in vectors that lie along the result's
+// memory.
+#pragma once
+
+#include "cuda/tile/main_loop.cuh"
+
+namespace sparse_ext::cuda {
+
+// Calls store(row, column, pack), where a pack runs down a column or along a row. It goes through
+// the stages' memory, and all threads are done with that when it returns.
+template <class Shape, bool kDownColumns, class Store>
+__device__ void store_tile(const typename Shape::Sums& sums, float scale, const Store& store) {
+  using T = typename Shape::Element;
+  constexpr int kVector = kPerVector<T>;
+  constexpr int kLength = kDownColumns ? Shape::kRows : Shape::kColumns;
+  constexpr int kLines = kDownColumns ? Shape::kColumns : Shape::kRows;
+  constexpr int kPitch = kLength + kVector;  // The padding spreads a warp over the banks.
+  constexpr int kRun = Shape::Sums::kRun;
+  static_assert(sizeof(T) * kPitch * kLines <= Shape::kSharedBytes);
+
+  T* staged = shared_memory<T>();
+  sums.for_each([&](int row, int column, const float* run) {
+    Pack<T, kRun> pack;
+    SPARSE_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      pack.at[i] = static_cast<T>(run[i] * scale);
+      if constexpr (kDownColumns) {
+        staged[(column + i) * kPitch + row] = pack.at[i];
+      }
+    }
+    if constexpr (!kDownColumns) {
+      *reinterpret_cast<Pack<T, kRun>*>(staged + row * kPitch + column) = pack;
+    }
+  });
+  __syncthreads();
+#pragma unroll 1
+  for (unsigned i = threadIdx.x * kVector; i < kLines * kLength;
+       i += Shape::kBlockThreads * kVector) {
+    const auto line = static_cast<int>(i / kLength);
+    const auto place = static_cast<int>(i % kLength);
+    store(kDownColumns ? place : line, kDownColumns ? line : place,
+          load_pack<kVector>(staged + line * kPitch + place));
+  }
+  __syncthreads();
+}
+
+}  // namespace sparse_ext::cuda

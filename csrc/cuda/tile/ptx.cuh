@@ -1,0 +1,80 @@
+// The instructions of sm_80 that tiles are made of. Shared memory goes by 32-bit addresses.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+#ifdef __CUDACC__
+#define SPARSE_PTX(...) asm volatile(__VA_ARGS__)
+#else
+#define SPARSE_PTX(...)
+#endif
+
+// NOLINTBEGIN(misc-unused-parameters)
+namespace sparse_ext::cuda {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kHasTileInstructions = false;
+#else
+constexpr bool kHasTileInstructions = true;
+#endif
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Copies 16 bytes past the L1 cache, or writes zeros and reads nothing.
+__device__ __forceinline__ void copy_async(unsigned to, const void* from, bool reads) {
+  SPARSE_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+             "r"(reads ? 16 : 0)
+             : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  SPARSE_PTX("cp.async.commit_group;" ::: "memory");
+}
+
+// For this thread's copies, but those of its last kLeft commits.
+template <int kLeft>
+__device__ __forceinline__ void wait_for_copies() {
+  SPARSE_PTX("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+}
+
+// Four matrices of 8 rows of 16 bytes. Each lane gives the address of one row.
+template <bool kTransposes>
+__device__ __forceinline__ void load_matrices(unsigned (&to)[4], unsigned row) {
+#define SPARSE_LOAD_MATRICES(how)                                                      \
+  SPARSE_PTX("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+             : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                      \
+             : "r"(row)                                                                \
+             : "memory")
+  if constexpr (kTransposes) {
+    SPARSE_LOAD_MATRICES(".trans");
+  } else {
+    SPARSE_LOAD_MATRICES("");
+  }
+}
+
+__device__ __forceinline__ void round_to_tf32(unsigned& bits) {
+  SPARSE_PTX("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+}
+
+// sums += a b, for 16 rows, 8 columns and 32 bytes of depth. A float is taken as TF32.
+template <class T>
+__device__ __forceinline__ void multiply_fragments(float (&sums)[4], const unsigned (&a)[4],
+                                                   const unsigned* b) {
+#define SPARSE_MULTIPLY_FRAGMENTS(shape, type)                                      \
+  SPARSE_PTX("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+             ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_same_v<T, c10::Half>) {
+    SPARSE_MULTIPLY_FRAGMENTS("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
+    SPARSE_MULTIPLY_FRAGMENTS("m16n8k16", "bf16");
+  } else {
+    SPARSE_MULTIPLY_FRAGMENTS("m16n8k8", "tf32");
+  }
+}
+
+}  // namespace sparse_ext::cuda
+// NOLINTEND(misc-unused-parameters)
