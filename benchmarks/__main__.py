@@ -6,9 +6,9 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import compute_rows, measure, reports  # noqa: F401
+from . import compute_rows, gpu_rows, measure, reports  # noqa: F401
 from .crossover import crossover
-from .workload import ROWS, Setting
+from .workload import GPU_ROWS, ROWS, Setting
 
 TABLES = ("peers", "overhead", "scaling", "crossover")
 
@@ -22,6 +22,9 @@ parser.add_argument(
     "--scale", type=int, help="multiplies the sizes; 8 on a GPU, to exceed its L2 cache"
 )
 parser.add_argument("--tables", nargs="+", choices=(*TABLES, "all"), default=TABLES[:2])
+parser.add_argument(
+    "--gpu-rows", action="store_true", help="only those made for a GPU, on any device"
+)
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="a folder with dlmc/")
 parser.add_argument("--plots", type=Path, help="a folder to draw the plots in")
@@ -36,7 +39,10 @@ warnings.filterwarnings("ignore", "Sparse .*")
 scale = options.scale or (8 if options.device == "cuda" else 1)
 setting = Setting(options.device, getattr(torch, options.dtype), scale, options.data)
 tables = TABLES if "all" in options.tables else options.tables
-rows = [row for row in ROWS if not options.rows or any(part in row.name for part in options.rows)]
+every_row = GPU_ROWS if options.gpu_rows else GPU_ROWS + ROWS if options.device == "cuda" else ROWS
+rows = [
+    row for row in every_row if not options.rows or any(part in row.name for part in options.rows)
+]
 threads = torch.get_num_threads()
 print(f"{options.dtype}, {scale} times the base size")
 if options.device == "cuda":

@@ -1,5 +1,7 @@
 """Products, attention and training."""
 
+import functools
+import importlib
 import math
 
 import torch
@@ -26,6 +28,18 @@ def fresh(r):
 
 def each(function, *batches):
     return Contender(lambda: [function(*items) for items in zip(*batches, strict=True)])
+
+
+def by_triton(setting, name, *batches, **options):
+    """One of torch's Triton kernels for BSR as a peer, where it has them."""
+    if setting.device != "cuda":
+        return {}
+    function = getattr(importlib.import_module("torch.sparse._triton_ops"), name)
+    return (
+        {"torch BSR, Triton": each(functools.partial(function, **options), *batches)}
+        if function
+        else {}
+    )
 
 
 def sum_product(a, b):
@@ -62,11 +76,8 @@ def product(setting, block):
     peers = {f"torch {name}": each(torch.matmul, form, other) for name, form in forms.items()}
     if setting.has_scipy:
         peers["torch CSR, sum"] = each(sum_product, forms["CSR"], other)
-    if setting.device == "cuda" and "BSR" in forms:
-        from torch.sparse._triton_ops import bsr_dense_mm
-
-        if bsr_dense_mm is not None:  # Without Triton.
-            peers["torch BSR, Triton"] = each(bsr_dense_mm, forms["BSR"], other)
+    if "BSR" in forms:
+        peers |= by_triton(setting, "bsr_dense_mm", forms["BSR"], other)
     peers["dense"] = Contender(lambda: dense @ other)
     return Workload(
         Contender(lambda: r @ other), peers, stacked, flops=2 * r.values.numel() * 256, note=note

@@ -28,6 +28,7 @@ SANITIZED_TESTS = [
     ("test_conversion.py", "long_lines and contiguous and dtype2"),
     ("test_softmax.py", "longer_than_a_vector and float32"),
     ("test_cases.py", "ragged"),
+    ("test_cuda_kernels.py", "bfloat16 and (tiles or long_rows or outgrow or repeats)"),
 ]
 
 
@@ -122,9 +123,14 @@ def stages_for(is_rehearsal):
         for file, selection in SANITIZED_TESTS
     ]
     benchmark = [sys.executable, "-m", "benchmarks", "--tables=peers", "--rounds=5"]
-    benchmark += (
-        ["--device=cpu", "to BSR", "BSR product, 32"] if is_rehearsal else ["--device=cuda"]
-    )
+    benchmark += ["--device=cpu" if is_rehearsal else "--device=cuda"]
+    selections = [
+        ["--dtype=bfloat16", "--gpu-rows", "product", "softmax"],
+        ["--dtype=float32", "to ", "reshape", "CSR", "graph", "vector"],
+        ["--dtype=bfloat16", "--gpu-rows", "attention"],  # Its peer takes long to compile.
+    ]
+    if is_rehearsal:
+        selections = [["--gpu-rows", "32x32"], ["to BSR"]]
     one_thread = {"OMP_NUM_THREADS": "1"}
     return [
         Stage(
@@ -150,10 +156,7 @@ def stages_for(is_rehearsal):
         ),
         Stage(
             "Benchmark",
-            [
-                [*benchmark, "--dtype=bfloat16", *([] if is_rehearsal else ["product"])],
-                [*benchmark, "--dtype=float32"],
-            ],
+            [[*benchmark, *selection] for selection in selections],
             140,
             is_markdown=True,
         ),

@@ -42,8 +42,8 @@ def working_peers(workload, result):
     for name, peer in workload.peers.items():
         try:
             theirs = peer.run(*peer.prepare())
-        except (RuntimeError, NotImplementedError) as error:
-            notes.append(f"{name} fails: {str(error).splitlines()[0][:60]}")
+        except Exception as error:  # Triton and torch.compile refuse in many ways.
+            notes.append(f"{name} fails: {(str(error) or repr(error)).splitlines()[0][:60]}")
             continue
         for ours, other in zip(expected, workload.comparable(theirs), strict=True):
             tolerance = tolerance_for(ours)

@@ -55,11 +55,12 @@ class Row:
 
 
 ROWS = []
+GPU_ROWS = []
 
 
-def row(name, target, memory_bound=1.5, **arguments):
+def row(name, target, memory_bound=1.5, among=ROWS, **arguments):
     def register(build):
-        ROWS.append(Row(name, target, lambda setting: build(setting, **arguments), memory_bound))
+        among.append(Row(name, target, lambda setting: build(setting, **arguments), memory_bound))
         return build
 
     return register
