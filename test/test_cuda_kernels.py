@@ -242,7 +242,7 @@ def test_softmax_of_rows_that_outgrow_a_group(device, dtype, kind):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(CSR, (8, 200), dtype=torch.float32),
+        Case(CSR, (8, 200), density=4),
         Case(BSR, (64, 512), (), (32, 32), dtype=torch.bfloat16, density=1),
     ],
     ids=name_of,
@@ -255,7 +255,7 @@ def test_softmax_reads_a_short_row_once(emulation, case):
     tse.softmax(s)
     traffic, size = emulation.emulation_traffic(), s.values.nbytes
     offsets = 16 * 32 * s.shape[0] + 1024  # Each lane reads its row's two.
-    assert size <= traffic.total <= size + offsets < 3 * size
+    assert size <= traffic.total <= size + offsets < 2 * size
     assert traffic.in_vectors == (size if case.blocksize else 0)
 
 

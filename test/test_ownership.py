@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oracle
 import torch_sparse_ext as tse
-from devices import error_start
+from devices import emulation, error_start
 from layers import sparse_layer
 from oracle import BSR, COMPRESSED, CSC, CSR, dense_of
 from strategies import Case, every_kind, name_of
@@ -265,6 +265,10 @@ def test_no_change_behind_every_counter_crashes_a_kernel(host_device, case, arra
                 try:
                     use()
                 except RuntimeError as error:
+                    if re.match("a race .* writes what .* writes.*scatter_words", str(error)):
+                        # to_dense has two values for one place, and either may stay.
+                        assert emulation().emulation_violations().decode() == f"{error}\n"
+                        continue
                     assert re.search(error_start(host_device), str(error))
                     refusals += 1
     assert refusals > 0

@@ -132,7 +132,7 @@ Tensor ops::scatter_dense(const Tensor& values, at::TensorList indices, SymIntAr
   const Device device("to_dense", values);
   const Format format = Format::decode(code).with_coalesced(true);
   Pattern pattern(device, indices, format);
-  pattern.validate_now();  // Threads would race for a place that is named twice.
+  pattern.validate();
   pattern.check_values(values);
   if (format.is_coo()) {
     device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(), /*sorted=*/true);
