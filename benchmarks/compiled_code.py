@@ -83,7 +83,7 @@ class Kernel:
     code: list = field(default_factory=list)
 
     def innermost_loops(self):
-        """From a backward branch's target to the branch, with no other loop of arithmetic inside."""
+        """From a backward branch's target to the branch, with no loop of arithmetic inside."""
         spans = [
             (int(target[1], 16), address)
             for address, opcode, operands in self.code
@@ -173,7 +173,8 @@ def main():
     if not kernels:
         raise SystemExit(f"{options.library} has no such kernels for {options.architecture}")
     print(
-        "| kernel | registers | stack bytes | loads in the main loop, by bytes | in flight | its instructions |"
+        "| kernel | registers | stack bytes | loads in the main loop, by bytes | in flight "
+        "| its instructions |"
     )
     print("| --- | --- | --- | --- | --- | --- |")
     for kernel in kernels:

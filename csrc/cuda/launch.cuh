@@ -59,7 +59,8 @@ void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&
   constexpr int kThreadsPerProcessor = 8192;  // Several waves, which evens out uneven work.
   constexpr size_t kSharedWithoutAsking = size_t{48} * 1024;
   if (shape.shared_bytes > kSharedWithoutAsking) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(shape.shared_bytes)));
   }
   cudaLaunchConfig_t config{};

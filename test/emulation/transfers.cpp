@@ -91,10 +91,8 @@ void copy_async(const Step& step) {
 }
 
 void fail_assert(const Step& step) {
-  const uint64_t rule = step.in(0)[__builtin_ctz(step.active)];
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  throw DeviceAssert(std::string("sparse_ext: device-side assert: ") +
-                     reinterpret_cast<const char*>(rule));
+  const auto* rule = __builtin_bit_cast(const char*, step.in(0)[__builtin_ctz(step.active)]);
+  throw DeviceAssert(std::string("sparse_ext: device-side assert: ") + rule);
 }
 
 }  // namespace

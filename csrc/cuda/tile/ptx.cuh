@@ -9,7 +9,8 @@
 #define SPARSE_PTX(...)
 #endif
 
-// NOLINTBEGIN(misc-unused-parameters)
+// clang-tidy does not see the assembly.
+// NOLINTBEGIN(misc-unused-parameters,bugprone-branch-clone)
 namespace sparse_ext::cuda {
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
@@ -77,4 +78,4 @@ __device__ __forceinline__ void multiply_fragments(float (&sums)[4], const unsig
 }
 
 }  // namespace sparse_ext::cuda
-// NOLINTEND(misc-unused-parameters)
+// NOLINTEND(misc-unused-parameters,bugprone-branch-clone)
