@@ -49,7 +49,7 @@ def test_the_lesser_instruction_sets(capability):
         pytest.skip("not below the instruction set in use")
     files = [
         f"test/test_{name}.py"
-        for name in ("conversion", "shapes", "triplets", "products", "softmax")
+        for name in ("conversion", "shapes", "triplets", "products", "softmax", "pruned")
     ]
     result = python(
         *[

@@ -194,7 +194,7 @@ def test_a_row_of_50000_entries_is_shared_out(emulation, width):
 )
 def test_launches_on_a_known_pattern(emulation, layout, width, lengths, expected):
     s, x = tse.to_ragged(with_lengths(lengths, torch.float32), layout), torch.randn(1400, width)
-    first, second = s @ x, s @ x
+    first, second, _ = s @ x, s @ x, s @ x
     with launched() as names:
         third = s @ x
     assert len(names) == expected
@@ -203,11 +203,13 @@ def test_launches_on_a_known_pattern(emulation, layout, width, lengths, expected
 
 @pytest.mark.parametrize("is_seen", [True, False])
 def test_rows_that_grow_after_they_were_measured(device, is_seen):
+    if device == "cpu" and not is_seen:
+        pytest.skip("the CPU keeps indices of its own")
     s, other = (
         with_lengths(lengths, torch.float32) for lengths in ([200] * 10, [1100] + [100] * 9)
     )
     arrays = [array if is_seen else array.data for array in oracle.arrays_of(s)[:2]]
-    x = torch.randn(1400, 4)
+    x = torch.randn(1400, 20)
     for _ in range(3):
         check_matmul(s, x, True)
     for array, new in zip(arrays, oracle.arrays_of(other), strict=False):

@@ -17,6 +17,7 @@ import torch_sparse_ext as tse
 from devices import ROOT
 from layers import sparse_layer
 from oracle import CSR
+from torch_sparse_ext import _private
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,11 @@ def test_saved_tensor_hooks_see_values_but_not_indices():
 
 def test_large_results_come_from_our_allocator():
     assert tse.to_dense(tse.to_ragged(torch.eye(1024), CSR)).data_ptr() % 2**21 == 0
+
+
+@pytest.mark.parametrize(("layout", "number"), _private.LAYOUT_NUMBERS.items(), ids=str)
+def test_the_numbers_of_layouts(layout, number):
+    blocksize = (1, 1) if "sparse_b" in str(layout) else None
+    assert (
+        torch.ops.aten.to_sparse(torch.eye(2), layout=number, blocksize=blocksize).layout == layout
+    )

@@ -142,6 +142,7 @@ def _multiply(
     batch: Code,
     scale: Any,
     column_major_out: bool,
+    bias: Tensor | None = None,
 ) -> Tensor:
     rows, columns = Format.decode(format).shape[-2], dense.shape[-1]
     if column_major_out:

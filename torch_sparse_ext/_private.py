@@ -12,12 +12,21 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as _every_module
 from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where torch.func takes a composite operator apart, before it wraps or maps any argument.
 COMPOSITE_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode")
+
+# c10::Layout's. An operator takes one in a fraction of the time that it takes for a torch.layout.
+LAYOUT_NUMBERS = {
+    torch.sparse_csr: 2,
+    torch.sparse_csc: 4,
+    torch.sparse_bsr: 5,
+    torch.sparse_bsc: 6,
+}
 
 
 def register_pytree(
@@ -76,6 +85,27 @@ def require_equal(a: Tensor, b: Tensor, message: str) -> None:
     while not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(a):
         a = torch._C._functorch.get_unwrapped(a).movedim(torch._C._functorch.maybe_get_bdim(a), 0)
     torch._assert_async((a == b.to(a.device)).all(), message)
+
+
+def plain_child(module: torch.nn.Module, name: str, kind: type) -> Any:
+    """That child if calling it would run the `forward` of `kind` and nothing else, or else None."""
+    child: Any = module._modules.get(name)
+    is_kind = type(child) is kind
+    is_plain = is_kind and not (
+        child._forward_hooks
+        or child._forward_pre_hooks
+        or child._backward_hooks
+        or child._backward_pre_hooks
+        or _every_module._global_forward_hooks
+        or _every_module._global_forward_pre_hooks
+        or "forward" in child.__dict__
+    )
+    return child if is_plain else None
+
+
+def tensors_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its parameters, and its buffers. `getattr` finds one only after a search that fails."""
+    return module._parameters, module._buffers
 
 
 class Module(torch.nn.Module):

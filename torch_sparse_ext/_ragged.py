@@ -89,8 +89,10 @@ class RaggedSparse(Refusals):
         )
         return RaggedSparse._from_operator(run(name, ops._ragged.from_triplets, *arguments), layout)
 
-    def _arguments(self) -> tuple[Tensor, Tensor, Tensor, torch.Size, torch.layout]:
-        return self.compressed_indices, self.plain_indices, self.values, self.shape, self.layout
+    def _arguments(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...], torch.layout]:
+        # An operator searches anything but Python's own types for __torch_function__, slowly.
+        shape = tuple(self.shape)
+        return self.compressed_indices, self.plain_indices, self.values, shape, self.layout
 
     def _follow(self, followers: "MutableMapping[int, RaggedSparse]", is_transposed: bool) -> None:
         self._followers, self._is_transposed = followers, is_transposed

@@ -89,6 +89,17 @@ class SparseWeight(_private.Module):
         arrays = self.compressed_indices, self.plain_indices, self.values
         return RaggedSparse._of(arrays, self.shape, self.layout)
 
+    def _arguments(self) -> tuple[Any, ...]:
+        """Those of `self()`, in a fraction of the time. For eager mode."""
+        (parameters, buffers), format = _private.tensors_of(self), self._checked_format
+        is_checked = (
+            buffers["format"] is format and _private.version_of(format) == self._checked_version
+        )
+        if not is_checked or "values" not in parameters:
+            return self()._arguments()
+        arrays = buffers["compressed_indices"], buffers["plain_indices"], parameters["values"]
+        return *arrays, tuple(self.shape), _private.LAYOUT_NUMBERS[self.layout]
+
     def _check_format(self) -> None:
         """functional_call and copies in place change the buffers without telling the module."""
         format = self.format

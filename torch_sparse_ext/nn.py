@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from . import _private
+from ._arguments import run
 from ._conversion import ragged_from
 from ._formats import Blocksize
+from ._library import ops
 from ._ragged import RaggedSparse
 from ._weight import SparseWeight, check_loadable, parameter_of
 
 __all__ = ["SparseLinear", "SparseWeight"]
+
+_LINEAR = ops._ragged.linear
 
 
 class SparseLinear(_private.Module):
@@ -47,14 +51,14 @@ class SparseLinear(_private.Module):
         return cls(ragged_from("SparseLinear.from_dense", weight.detach(), layout, blocksize), bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and (
+            weight := _private.plain_child(self, "weight", SparseWeight)
+        ):
+            parameters = _private.tensors_of(self)[0]
+            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+            return run("SparseLinear", _LINEAR, *weight._arguments(), x, bias)
         _private.let_sizes_vary(self, "bias")
-        out = self.weight()._transposed()._multiply(x, False, "SparseLinear")
-        bias: Tensor | None = self.bias
-        if bias is None:
-            return out
-        if bias.dim() > 1 and x.dim() > 1:
-            bias = bias.unsqueeze(-2)
-        return out + (bias if bias.dtype == out.dtype else bias.to(out.dtype))
+        return run("SparseLinear", _LINEAR, *self.weight()._arguments(), x, self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,8 +1,8 @@
 // The two products, which are each other's gradients. Under autocast they run in the lower
 // precision.
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "autograd/rules.h"
 #include "ops/allocator.h"
@@ -36,14 +36,14 @@ Tensor adjoint_product(const Tensor& values, const Saved& saved, const Tensor& d
                        SymIntArrayRef batch, const Scalar& scale, bool column_major_out) {
   const SymFormat format = format_of(saved);
   return call::multiply(format.is_blocked() ? values.mH() : values.conj(), saved.indices,
-                        format.transposed().encode(), dense, batch, scale, column_major_out);
+                        format.transposed().encode(), dense, batch, scale, column_major_out, {});
 }
 
 Gradients multiply_vjp(const Tensor& grad, const Saved& saved) {
-  enum { kFormat, kScale, kCopies, kDenseBatch, kDenseIsColumnMajor };
+  enum { kFormat, kScale, kCopies, kDenseBatch, kDenseIsColumnMajor, kBiasShape };
   const auto& [tensors, indices, constants, needs] = saved;
   const Scalar scale = constants[kScale].toScalar().conj();
-  Gradients out(2);
+  Gradients out(3);
   if (needs[0]) {
     out[0] = call::sample(grad, tensors[1].mH(), indices, constants[kFormat].toSymIntVector(),
                           constants[kCopies].toSymIntVector(), std::nullopt, scale, 0);
@@ -52,15 +52,19 @@ Gradients multiply_vjp(const Tensor& grad, const Saved& saved) {
     out[1] = adjoint_product(tensors[0], saved, grad, constants[kDenseBatch].toSymIntVector(),
                              scale, constants[kDenseIsColumnMajor].toBool());
   }
+  if (needs[2]) {
+    out[2] =
+        grad.sum_to_size_symint(joined(constants[kBiasShape].toSymIntVector(), {1})).squeeze(-1);
+  }
   return out;
 }
 
 Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code, const Tensor& dense,
-                SymIntArrayRef batch, const Scalar& scale, bool column_major_out) {
-  const auto product = [&](const Tensor& a, const Tensor& b) {
-    return call::multiply(a, indices, code, b, batch, scale, column_major_out);
-  };
-  const Tensor out = below_autograd(product, values, dense);
+                SymIntArrayRef batch, const Scalar& scale, bool column_major_out,
+                const OptionalTensor& given_bias) {
+  const Tensor out = below_autograd(call::multiply, values, indices, code, dense, batch, scale,
+                                    column_major_out, given_bias);
+  const Tensor bias = given_bias.value_or(Tensor());
   const auto backward = [&] {
     const SymFormat format = SymFormat::decode(code);
     const SymIntArrayRef copies = values.sym_sizes().slice(0, batch.size() - format.batch_dim());
@@ -69,34 +73,42 @@ Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code, c
                     multiply_vjp,
                     {values, values.requires_grad() ? dense : Tensor()},
                     Tensors(indices),
-                    {code, scale, copies, SymIntArrayRef(dense_batch), is_column_major(dense)}};
+                    {code, scale, copies, SymIntArrayRef(dense_batch), is_column_major(dense),
+                     bias.defined() ? bias.sym_sizes() : SymIntArrayRef()}};
   };
-  differentiate(out, {values, dense}, backward, [&](TensorList primals, TensorList tangents) {
-    return bilinear_jvp(primals, tangents, product);
+  differentiate(out, {values, dense, bias}, backward, [&](TensorList primals, TensorList tangents) {
+    const auto product = [&](const Tensor& a, const Tensor& b) {
+      return call::multiply(a, indices, code, b, batch, scale, column_major_out, {});
+    };
+    const Tensor tangent = tangents[0].defined() || tangents[1].defined()
+                               ? bilinear_jvp(primals, tangents, product)
+                               : at::zeros_like(out);
+    return tangents[2].defined() ? tangent + tangents[2].unsqueeze(-1) : tangent;
   });
   return out;
 }
 
 Tensor mapped_multiply(const Tensor& values, TensorList indices, SymIntArrayRef code,
                        const Tensor& dense, SymIntArrayRef batch, const Scalar& scale,
-                       bool column_major_out) {
+                       bool column_major_out, const OptionalTensor& bias) {
+  if (bias && bias->defined()) {
+    return mapped_multiply(values, indices, code, dense, batch, scale, column_major_out, {}) +
+           bias->unsqueeze(-1);
+  }
   const Mapping mapping({values, dense}, indices);
   if (!mapping) {
-    return call::multiply(values, indices, code, dense, batch, scale, column_major_out);
+    return call::multiply(values, indices, code, dense, batch, scale, column_major_out, {});
   }
   return mapping.wrap(call::multiply(mapping.first(values), indices, code, mapping.first(dense),
-                                     joined({mapping.size()}, batch), scale, column_major_out),
+                                     joined({mapping.size()}, batch), scale, column_major_out, {}),
                       0);
 }
 
 // A gradient as large as attention's scores costs more in page faults than in arithmetic, unless it
 // goes on huge pages as an operator's result does.
 Tensor kept_gradient(const Tensor& grad, const Tensor& keep) {
-  const auto is_plain = [](const Tensor& t) {
-    return t.is_cpu() && !at::isTensorSubclassLike(t) && !internals::is_transformed(t) &&
-           !internals::has_derivative(t);
-  };
-  if (!is_plain(grad) || !is_plain(keep) || !grad.is_contiguous() || grad.sizes() != keep.sizes()) {
+  if (!grad.is_cpu() || !internals::is_constant(grad) || !internals::is_constant(keep) ||
+      !grad.is_contiguous() || grad.sizes() != keep.sizes()) {
     return kept(grad, keep);
   }
   Tensor out = empty_on_cpu(grad.sizes(), grad.scalar_type());
@@ -118,7 +130,7 @@ Gradients sample_vjp(const Tensor& given, const Saved& saved) {
   if (needs[0]) {
     out[0] = call::multiply(grad, indices, format.encode(), y.mH(),
                             gradient_batch(format, batch_of(x.sym_sizes()), full), scale,
-                            is_column_major(x));
+                            is_column_major(x), {});
   }
   if (needs[1]) {
     out[1] = adjoint_product(grad, saved, x, gradient_batch(format, batch_of(y.sym_sizes()), full),
@@ -185,10 +197,10 @@ struct Autocast {
 
   static Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code,
                          const Tensor& dense, SymIntArrayRef batch, const Scalar& scale,
-                         bool column_major_out) {
+                         bool column_major_out, const OptionalTensor& bias) {
     const c10::impl::ExcludeDispatchKeyGuard guard(key());
     return call::multiply(lowered(values), indices, code, lowered(dense), batch, scale,
-                          column_major_out);
+                          column_major_out, bias && bias->defined() ? lowered(*bias) : bias);
   }
 
   static Tensor sample(const Tensor& x, const Tensor& y, TensorList indices, SymIntArrayRef code,

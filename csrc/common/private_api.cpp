@@ -4,6 +4,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/TensorWrapper.h>
@@ -300,6 +301,10 @@ Tensor alias(const Tensor& data, const Tensor& owner) {
 
 bool has_derivative(const Tensor& input) {
   return needs_gradient(input) || has_tangent(input);
+}
+
+bool is_constant(const Tensor& input) {
+  return input.defined() && !at::isTensorSubclassLike(input) && !has_derivative(input);
 }
 
 void differentiate(const Tensor& out, TensorList inputs, c10::function_ref<Backward()> backward,

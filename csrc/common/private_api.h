@@ -111,6 +111,8 @@ struct Backward {
 using Jvp = c10::function_ref<Tensor(TensorList primals, TensorList tangents)>;
 
 bool has_derivative(const Tensor& input);
+// Whether no derivative, transform, tracer or mode follows what is computed from it.
+bool is_constant(const Tensor& input);
 // Makes `out` a function of `inputs`. Each callback runs only if its mode is in use.
 void differentiate(const Tensor& out, TensorList inputs, c10::function_ref<Backward()> backward,
                    Jvp jvp);

@@ -17,9 +17,9 @@ struct PatternKernels {
   void (*check_compressed)(Stream, const Compressed&, bool sorted);
   // Checks that coordinates are in range and, with `sorted`, strictly in row-major order.
   void (*check_coordinates)(Stream, const Coordinates&, bool sorted);
-  // Checks that the task's `out` and `order` are the transpose of its `in`. Null on a GPU, where a
-  // failed check is fatal.
-  void (*check_transpose)(Stream, const TransposeTask&);
+  // Checks that the task's `out`, with `order`, is the transpose of its `in`. Null on a GPU, where
+  // a failed check is fatal.
+  void (*check_transpose)(Stream, const TransposeTask&, IndexArray order);
   // Between torch's (matrices, lines + 1) offsets and the stacked ones of `stacked`, whose
   // matrices have equal NSEs. Both check that each matrix has its share.
   void (*stack_offsets)(Stream, IndexArray batched, const Compressed& stacked);
@@ -32,6 +32,8 @@ struct PatternKernels {
                         const Compressed& out);
   // Writes the padded out.plain, and each entry's new place.
   void (*pad_plain)(Stream, const Compressed& in, const Compressed& out, int64_t* target);
+  // Checks their bounds, for a width that fits.
+  void (*shorten_plain)(Stream, const Compressed&, uint16_t* plain);
 };
 
 struct KeyKernels {
@@ -77,7 +79,7 @@ struct ComputeKernels {
   // For products of these blocks with a strided operand of `columns` columns.
   Contiguous (*wanted_order)(Element, int64_t block_rows, int64_t block_columns, const Matrices&,
                              int64_t columns);
-  int64_t (*spmm_scratch_bytes)(const SpmmTask&);
+  SpmmNeeds (*spmm_needs)(const SpmmTask&);
   void (*spmm)(Stream, const SpmmTask&);
   void (*sddmm)(Stream, const SddmmTask&);
   void (*reduce_rows)(Stream, const RowTask&);
@@ -94,6 +96,12 @@ struct ShortcutKernels {
   void (*transpose)(Stream, const TransposeTask&);
   void (*count_blocks)(Stream, const BlockingTask&, int64_t* counts);
   void (*fill_blocks)(Stream, const BlockingTask&);
+  // Does nothing, and so allocates nothing, unless the triplets are nearly sorted. Checks them.
+  void (*assemble)(Stream, const AssemblyTask&);
+  // Checks the indices' bounds.
+  void (*write_bitmap)(Stream, const Compressed&, int64_t words, uint64_t* bitmap);
+  // An SpmmTask with the transpose of its pattern, for one column and single, real elements.
+  void (*multiply_transposed)(Stream, const SpmmTask&);
 };
 
 struct Kernels {

@@ -1,6 +1,8 @@
 // The arguments of the larger kernels. Nothing here owns memory.
 #pragma once
 
+#include <functional>
+
 #include "core/pattern.h"
 #include "core/scalars.h"
 
@@ -113,24 +115,42 @@ enum class Check {
   All,
 };
 
-// out[b] = scale * (A[matrix(b)] @ dense[b]), where A is a stacked BSR matrix with values[b].
+// out[b] = scale * (A[matrix(b)] @ dense[b]) + bias, where A is a stacked BSR matrix with
+// values[b].
 struct SpmmTask {
   Element element = Element::Float;
-  Compressed pattern;  // With Check::None, a line's indices may come in any order and repeat.
+  Compressed pattern;  // With `order`, a line's indices may come in any order and repeat.
   Check check = Check::None;
   int64_t longest_line = 0;  // A bound on its entries.
   int64_t block_rows = 1;
   int64_t block_columns = 1;
-  IndexMap matrix;                 // Its count is the batch's.
-  Matrices values;                 // All blocks, together without gaps. The strides are a block's.
-  const int64_t* order = nullptr;  // Entry e has block number order[e]; null for e.
+  IndexMap matrix;  // Its count is the batch's.
+  Matrices values;  // All blocks, together without gaps. The strides are a block's.
+  IndexArray
+      order;  // Entry e has block number order[e]; null for e. As wide as the pattern's arrays.
   Matrices dense;
   Matrices out;
   int64_t columns = 0;
   Constant scale;
   bool allows_tf32 = false;
-  void* scratch = nullptr;  // Of spmm_scratch_bytes.
+  const void* bias = nullptr;  // One for each row of each of the pattern's matrices, or null.
+
+  // What SpmmNeeds asked for. The last two may be null, and never change the result's bits.
+  void* scratch = nullptr;
+  const uint16_t* short_plain = nullptr;  // The plain indices, all within the width.
+  const uint64_t* bitmap = nullptr;       // For each line, a bit for each place.
 };
+
+struct SpmmNeeds {
+  int64_t scratch_bytes = 0;
+  bool reads_short_plain = false;
+  int64_t bitmap_words = 0;  // For each line.
+};
+
+SPARSE_HD bool fits_short_plain(const SpmmTask& task) {
+  return task.order.data == nullptr && task.block_rows * task.block_columns == 1 &&
+         task.pattern.width <= UINT16_MAX + 1;
+}
 
 // out = scale * (x @ y_transposed^T) at the blocks of a stacked BSR pattern, or fill. The batch
 // runs through the pattern's matrices `copies` times, and `out` has all values for each time.
@@ -178,6 +198,21 @@ struct TransposeTask {
   const char* values = nullptr;  // These may be null too.
   char* out_values = nullptr;
   int64_t entry_bytes = 0;  // A word size.
+};
+
+// Triplets of one matrix to a compressed layout. Repeats add up as in a MoveTask.
+struct AssemblyTask {
+  struct Arrays {
+    IndexArray plain;
+    void* values;
+  };
+
+  Element element = Element::Float;
+  Coordinates coo;
+  int line_dim = 0;
+  const void* values = nullptr;
+  IndexArray offsets;
+  std::function<Arrays(int64_t nse)> allocate;
 };
 
 // Gathers the entries of a compressed matrix of single elements into blocks.

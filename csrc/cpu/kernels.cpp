@@ -14,20 +14,17 @@ Contiguous wanted_order(Element, int64_t, int64_t, const Matrices&, int64_t) {
   return Contiguous::AsItIs;
 }
 
-int64_t spmm_scratch_bytes(const SpmmTask&) {
-  return 0;
-}
-
 }  // namespace
 
 const Kernels& kernels() {
   static const ShortcutKernels shortcuts{inclusive_scan, sort,         sort_values,
-                                         transpose,      count_blocks, fill_blocks};
+                                         transpose,      count_blocks, fill_blocks,
+                                         assemble,       write_bitmap, multiply_transposed};
   static const Kernels table{pattern_kernels(),
                              key_kernels(),
                              value_kernels(),
                              conversion_kernels(),
-                             {wanted_order, spmm_scratch_bytes, spmm, sddmm, reduce_rows},
+                             {wanted_order, spmm_needs, spmm, sddmm, reduce_rows},
                              &shortcuts};
   return table;
 }

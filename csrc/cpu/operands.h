@@ -1,6 +1,7 @@
 // Strided operands in the form that the product loops read: rows of the accumulator type.
 #pragma once
 
+#include <cmath>
 #include <utility>
 
 #include "cpu/parallel.h"
@@ -92,6 +93,49 @@ void widen_run(const Stored* from, T* to, int64_t count) {
 template <class Stored, class T>
 void narrow_run(const T* from, Stored* to, int64_t count) {
   simd::arithmetic<Stored>().narrow({from, 0, 1}, {to, 0, 1}, 1, count);
+}
+
+// How many columns of blocks the lines take together, each with `row_bytes` for each of its own
+// columns: as many as the L1 cache holds, or more if a line would have too few entries in them.
+// INT64_MAX if the L2 cache would not hold those either.
+inline int64_t run_length(const Compressed& pattern, int64_t block_columns, int64_t row_bytes) {
+  constexpr double kL1Bytes = 24 * 1024;
+  constexpr double kL2Bytes = 256 * 1024;
+  constexpr double kFewestTerms = 12;
+  const auto bytes = static_cast<double>(block_columns * row_bytes);
+  const auto width = static_cast<double>(pattern.width);
+  const double terms =
+      static_cast<double>(pattern.nse * block_columns) / static_cast<double>(pattern.all_lines());
+  const double runs = std::floor(smaller(terms / kFewestTerms, width * bytes / kL1Bytes + 0.8));
+  const double run = std::ceil(width / larger(runs, 1.0));
+  return run * bytes > kL2Bytes ? INT64_MAX : static_cast<int64_t>(run);
+}
+
+// Scales the sums of the rows from stacked line `line` on, and adds their bias.
+template <class Stored, class T = Accumulator<Stored>>
+void finish_sums(const SpmmTask& task, int64_t line, simd::Tile<T> sums, int64_t rows,
+                 int64_t columns) {
+  if (!task.scale.is_one() || task.bias != nullptr) {
+    const T scale = task.scale.as<T>();
+    simd::arithmetic<Stored>().scale_and_shift(
+        sums, rows, columns, task.scale.is_one() ? nullptr : &scale,
+        task.bias == nullptr ? nullptr
+                             : static_cast<const Stored*>(task.bias) + line * task.block_rows);
+  }
+}
+
+// Scales or fills the sums for the result's places from `first` on. They are already there, unless
+// they are wider.
+template <class Stored, class T>
+void finish_samples(const SddmmTask& task, T* sums, int64_t first, int64_t count) {
+  if (task.keep != nullptr || !task.scale.is_one()) {
+    simd::arithmetic<Stored>().scale_or_fill(sums, count, task.scale.as<T>(),
+                                             task.keep == nullptr ? nullptr : task.keep + first,
+                                             task.fill.as<T>());
+  }
+  if constexpr (!std::is_same_v<Stored, T>) {
+    narrow_run(sums, static_cast<Stored*>(task.out) + first, count);
+  }
 }
 
 }  // namespace sparse_ext::cpu

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <memory>
+#include <vector>
 
 #include "core/portability.h"
 
@@ -56,6 +57,28 @@ void parallel_tasks(int64_t count, double cost, const F& f) {
 // Where part `part` begins when [0, count) is cut into `parts` nearly equal ones.
 inline int64_t part_begin(int64_t count, int64_t parts, int64_t part) {
   return count / parts * part + smaller(count % parts, part);
+}
+
+// Calls f(for_each_task) on each thread, where for_each_task(g) calls g(task) for some of [0,
+// count). A thread starts on a stretch of its own, where it reuses what it has in cache, and then
+// helps others.
+template <class F>
+void on_threads_with_own_tasks(int threads, int64_t count, const F& f) {
+  std::vector<TaskQueue> queues;
+  queues.reserve(threads);
+  for (int i = 0; i < threads; ++i) {
+    queues.emplace_back(part_begin(count, threads, i + 1) - part_begin(count, threads, i));
+  }
+  on_threads(threads, [&](int thread) {
+    f([&](const auto& run) {
+      for (int turn = 0; turn < threads; ++turn) {
+        const int owner = (thread + turn) % threads;
+        for (int64_t i = 0; queues[owner].take(i);) {
+          run(part_begin(count, threads, owner) + i);
+        }
+      }
+    });
+  });
 }
 
 // Calls f(begin, end) over a partition of [0, count), where each index costs `weight`. A few parts

@@ -39,6 +39,12 @@ void check_lines(const Compressed& pattern, Range lines, Check check) {
   }
 }
 
+void check_offsets(const Compressed& pattern, Range lines) {
+  Compressed offsets = pattern;
+  offsets.plain.data = nullptr;
+  check_lines(offsets, lines, Check::Bounds);
+}
+
 PatternKernels pattern_kernels() {
   PatternKernels table = portable::pattern_kernels<Executor>();
   table.check_compressed = check_compressed;

@@ -150,20 +150,9 @@ class Sampler {
             .y_stride = y_.row_stride,
             .out = kWidens ? worker.results.reserve(count * area_) : reinterpret_cast<T*>(out)};
         (uses_slabs_ ? arithmetic_.sample_blocks : arithmetic_.sample_dots)(sample);
-        finish(sample.out, first, count * area_);
+        finish_samples<Stored>(task_, sample.out, first, count * area_);
         entry += count;
       }
-    }
-  }
-
-  void finish(T* results, int64_t first, int64_t count) const {
-    if (task_.keep != nullptr || !task_.scale.is_one()) {
-      arithmetic_.scale_or_fill(results, count, task_.scale.as<T>(),
-                                task_.keep == nullptr ? nullptr : task_.keep + first,
-                                task_.fill.as<T>());
-    }
-    if constexpr (kWidens) {
-      narrow_run(results, static_cast<Stored*>(task_.out) + first, count);
     }
   }
 
@@ -181,7 +170,9 @@ class Sampler {
 }  // namespace
 
 void sddmm(Stream, const SddmmTask& task) {
-  with_number(task.element, [&](auto stored) { Sampler<decltype(stored)>(task).run(); });
+  if (!sample_by_panels(task)) {
+    with_number(task.element, [&](auto stored) { Sampler<decltype(stored)>(task).run(); });
+  }
 }
 
 }  // namespace sparse_ext::cpu

@@ -32,42 +32,20 @@ class Multiplier {
         depth_(pattern_.width * task.block_columns),
         batch_(task.matrix.count),
         values_(task.values),
+        order_(task.order),
         dense_(task.dense) {
     choose_panels();
-    if constexpr (kWidens) {
-      const int64_t size = pattern_.nse * area_;
-      const Distinct distinct(task.values);
-      T* wide = wide_values_.reserve(distinct.count() * size);
-      values_.data = wide;
-      values_.start = distinct.batch_in(wide, size, 0).start;
-      // The distinct ones lie end to end.
-      parallel_ranges(distinct.count() * pattern_.nse, 1 + area_ / 8,
-                      [&](int64_t begin, int64_t end) {
-                        widen_run(static_cast<const Stored*>(task.values.data) + begin * area_,
-                                  wide + begin * area_, (end - begin) * area_);
-                      });
+    if (order_.data != nullptr && (area_ > 1 ? kWidens : panels_ > 1)) {
+      prepare_all_values();
     }
   }
 
   void run() {
     const int threads = threads_for(total_cost());
     const std::vector<Piece> pieces = split(threads);
-    // Each thread starts on a stretch of its own, where it reuses its panels, and then helps
-    // others.
-    std::vector<TaskQueue> queues;
-    const auto stretch = [&](int i) { return part_begin(std::ssize(pieces), threads, i); };
-    queues.reserve(threads);
-    for (int i = 0; i < threads; ++i) {
-      queues.emplace_back(stretch(i + 1) - stretch(i));
-    }
-    on_threads(threads, [&](int thread) {
+    on_threads_with_own_tasks(threads, std::ssize(pieces), [&](const auto& for_each_task) {
       Worker worker;
-      for (int turn = 0; turn < threads; ++turn) {
-        const int owner = (thread + turn) % threads;
-        for (int64_t i = 0; queues[owner].take(i);) {
-          run_piece(pieces[stretch(owner) + i], worker);
-        }
-      }
+      for_each_task([&](int64_t i) { run_piece(pieces[i], worker); });
     });
     sum_long_lines();
   }
@@ -78,22 +56,79 @@ class Multiplier {
     const Stored* panel_source = nullptr;
     int64_t panel_columns = 0;
     Scratch<T> strip;
+    Scratch<T> values;
   };
+
+  // Widens some entries' values, and puts them in the entries' order.
+  void prepare(const Stored* from, Range entries, T* to) const {
+    if (order_.data == nullptr) {
+      return widen_run(from + entries.begin * area_, to, entries.size() * area_);
+    }
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry, to += area_) {
+      if (area_ == 1) {
+        *to = static_cast<T>(from[order_[entry]]);
+      } else {
+        widen_run(from + order_[entry] * area_, to, area_);
+      }
+    }
+  }
+
+  // Where each panel would fetch them from all over memory again.
+  void prepare_all_values() {
+    const int64_t size = pattern_.nse * area_;
+    const Distinct distinct(task_.values);
+    T* all = prepared_values_.reserve(distinct.count() * size);
+    parallel_ranges(distinct.count() * pattern_.nse, 2 + area_ / 8,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t copy = begin / pattern_.nse; copy * pattern_.nse < end; ++copy) {
+                        const Range entries{larger<int64_t>(begin - copy * pattern_.nse, 0),
+                                            smaller(end - copy * pattern_.nse, pattern_.nse)};
+                        prepare(tile_at<const Stored>(distinct.matrices, copy, 0, 0).data, entries,
+                                all + copy * size + entries.begin * area_);
+                      }
+                    });
+    values_.data = all;
+    values_.start = distinct.batch_in(all, size, 0).start;
+    order_.data = nullptr;
+  }
+
+  // Points the product at the values of its lines, which may first be prepared in cache.
+  void provide_values(simd::LineProduct<T>& product, int64_t batch, Scratch<T>& scratch) const {
+    if (prepared_values_.data() != nullptr || (!kWidens && (area_ > 1 || order_.data == nullptr))) {
+      product.block = tile_at<const T>(values_, batch, 0, 0);
+      product.order = order_;
+      return;
+    }
+    const Range entries{product.offsets[product.begin], product.offsets[product.end]};
+    prepare(tile_at<const Stored>(values_, batch, 0, 0).data, entries,
+            scratch.reserve(entries.size() * area_));
+    product.block = {scratch.data(), values_.row_stride, values_.column_stride};
+    product.first_entry = entries.begin;
+  }
 
   // A packed panel is aligned and stays in the L2 cache. It pays when its rows are used often.
   void choose_panels() {
     constexpr int64_t kCachedBytes = 1 << 19;
     const bool in_place = is_usable_in_place<Stored>(dense_, task_.columns);
     const int64_t lanes = simd::arithmetic<Stored>().lanes;
-    const int64_t row_bytes = area_ == 1 ? 512 : 256;
-    panel_width_ = smaller<int64_t>(row_bytes / sizeof(T), task_.columns);
-    panel_stride_ = panel_width_ < lanes ? panel_width_ : round_up(panel_width_, lanes);
+    const auto usual_width = static_cast<int64_t>(256 / sizeof(T));
+    panel_width_ = smaller(
+        task_.block_rows > 1 ? usual_width : larger(usual_width, simd::kWideVectors * lanes),
+        task_.columns);
+    panel_stride_ = panel_width_ == 1 ? 1 : round_up(panel_width_, lanes);
+    run_ = run_length(pattern_, task_.block_columns, panel_stride_ * sizeof(T));
+    if (run_ == INT64_MAX &&
+        task_.block_rows == 1) {  // Rows come from memory, best in long pieces.
+      panel_width_ = smaller(2 * usual_width, task_.columns);
+      panel_stride_ = panel_width_ < lanes ? panel_width_ : round_up(panel_width_, lanes);
+    }
     const auto panel_bytes = static_cast<double>(depth_) * panel_stride_ * sizeof(T);
     const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * depth_;
     panels_ = ceil_div(task_.columns, panel_width_);
     if (in_place) {
-      packs_panels_ = task_.longest_line <= kSegment && is_reused && panels_ > 1 &&
-                      panel_bytes <= 2 * kCachedBytes;
+      packs_panels_ = task_.longest_line <= kSegment && is_reused &&
+                      (panels_ > 1 || panel_stride_ > panel_width_) &&
+                      panel_bytes <= (run_ < INT64_MAX ? 8 : 2) * kCachedBytes;
       return;
     }
     // A broadcast matrix would have its panels packed again for each use.
@@ -182,15 +217,15 @@ class Multiplier {
   simd::LineProduct<T> product_for(int64_t batch, int64_t column, int64_t columns) const {
     return {.offsets = pattern_.offsets,
             .plain = pattern_.plain,
-            .order = task_.order,
+            .short_plain = task_.short_plain,
             .nse = pattern_.nse,
+            .width = pattern_.width,
+            .run = run_,
             .begin = 0,
             .end = 0,
             .longest_line = kSegment,
             .block_rows = task_.block_rows,
             .block_columns = task_.block_columns,
-            .entry_stride = area_,
-            .block = tile_at<const T>(values_, batch, 0, 0),
             .dense = packs_panels_ ? nullptr : tile_at<const T>(dense_, batch, 0, column).data,
             .dense_stride = packs_panels_ ? panel_stride_ : dense_.row_stride,
             .columns = columns,
@@ -202,6 +237,11 @@ class Multiplier {
     const auto source = tile_at<const Stored>(dense_, batch, 0, column);
     T* panel = worker.panel.reserve(depth_ * panel_stride_);
     if (source.data != worker.panel_source || columns != worker.panel_columns) {
+      std::fill_n(panel,
+                  columns % simd::arithmetic<Stored>().lanes != 0 && panel_stride_ > 1
+                      ? depth_ * panel_stride_
+                      : 0,
+                  T{});
       simd::arithmetic<Stored>().widen(source, {panel, panel_stride_, 1}, depth_, columns);
       worker.panel_source = source.data;
       worker.panel_columns = columns;
@@ -209,43 +249,64 @@ class Multiplier {
     return panel;
   }
 
+  int64_t lines_in_a_strip(bool writes_in_place) const {
+    constexpr int64_t kEntries = 4096;  // For a vector. If widened, they wait in the L1 cache.
+    if (product_for(0, 0, panel_width_).is_by_a_vector()) {
+      return 1 + kEntries / (1 + pattern_.nse / pattern_.all_lines());
+    }
+    return ceil_div(writes_in_place || task_.block_rows == 1 ? simd::kMostLines : kStripRows,
+                    task_.block_rows);
+  }
+
+  void check(const simd::LineProduct<T>& product) const {
+    const Range lines{product.begin, product.end};
+    if (task_.check == Check::Bounds &&
+        (task_.short_plain != nullptr || product.is_by_a_vector())) {
+      check_offsets(pattern_, lines);
+    } else {
+      check_lines(pattern_, lines, task_.check);
+    }
+  }
+
   void run_piece(const Piece& piece, Worker& worker) const {
     const auto& arithmetic = simd::arithmetic<Stored>();
-    const bool writes_in_place = is_usable_in_place<Stored>(task_.out, task_.columns);
-    const int64_t strip_lines =
-        ceil_div(writes_in_place ? 4 * kStripRows : kStripRows, task_.block_rows);
+    // A packed panel is filled up with zeros, so that only whole vectors need to be added.
+    const int64_t multiple =
+        packs_panels_ && panel_stride_ % arithmetic.lanes == 0 && task_.block_rows == 1
+            ? arithmetic.lanes
+            : 1;
+    const bool writes_in_place =
+        is_usable_in_place<Stored>(task_.out, task_.columns) && task_.columns % multiple == 0;
+    const int64_t strip_lines = lines_in_a_strip(writes_in_place);
     for (int64_t batch = piece.batch.begin; batch < piece.batch.end; ++batch) {
       const int64_t first_line = lines_of(batch).begin;
       for (int64_t panel = piece.panels.begin; panel < piece.panels.end; ++panel) {
         const int64_t column = panel * panel_width_;
-        auto product = product_for(batch, column, smaller(panel_width_, task_.columns - column));
+        const int64_t columns = smaller(panel_width_, task_.columns - column);
+        auto product = product_for(batch, column, round_up(columns, multiple));
         if (packs_panels_) {
-          product.dense = packed_panel(batch, column, product.columns, worker);
+          product.dense = packed_panel(batch, column, columns, worker);
         }
         for (int64_t line = piece.lines.begin; line < piece.lines.end; line += strip_lines) {
           product.begin = first_line + line;
           product.end = first_line + smaller(line + strip_lines, piece.lines.end);
-          check_lines(pattern_, {product.begin, product.end},
-                      panel == piece.panels.begin ? task_.check : Check::None);
+          if (panel == piece.panels.begin) {
+            check(product);
+          }
+          provide_values(product, batch, worker.values);
           const auto out = tile_at<Stored>(task_.out, batch, line * task_.block_rows, column);
           const int64_t rows = (product.end - product.begin) * task_.block_rows;
           product.out = writes_in_place ? reinterpret_cast<T*>(out.data)
                                         : worker.strip.reserve(rows * panel_stride_);
           product.out_stride = writes_in_place ? out.row_stride : panel_stride_;
           arithmetic.multiply_lines(product);
-          scale(product.out, product.out_stride, rows, product.columns);
+          finish_sums<Stored>(task_, product.begin, {product.out, product.out_stride, 1}, rows,
+                              columns);
           if (!writes_in_place) {
-            arithmetic.narrow({product.out, panel_stride_, 1}, out, rows, product.columns);
+            arithmetic.narrow({product.out, panel_stride_, 1}, out, rows, columns);
           }
         }
       }
-    }
-  }
-
-  void scale(T* sums, int64_t stride, int64_t rows, int64_t columns) const {
-    for (int64_t row = 0; row < rows && !task_.scale.is_one(); ++row) {
-      simd::arithmetic<Stored>().scale_or_fill(sums + row * stride, columns, task_.scale.as<T>(),
-                                               nullptr, T{});
     }
   }
 
@@ -276,6 +337,8 @@ class Multiplier {
                      auto product = product_for(batch, 0, task_.columns);
                      product.offsets = {bounds, true};
                      product.end = 1;
+                     Scratch<T> values;
+                     provide_values(product, batch, values);
                      product.out = sums.data() + i * size;
                      product.out_stride = task_.columns;
                      simd::arithmetic<Stored>().multiply_lines(product);
@@ -285,7 +348,8 @@ class Multiplier {
         sums.data()[i] += sums.data()[segment * size + i];
       }
     }
-    scale(sums.data(), 0, 1, size);
+    finish_sums<Stored>(task_, lines_of(batch).begin + line, {sums.data(), task_.columns, 1},
+                        task_.block_rows, task_.columns);
     simd::arithmetic<Stored>().narrow({sums.data(), task_.columns, 1},
                                       tile_at<Stored>(task_.out, batch, line * task_.block_rows, 0),
                                       task_.block_rows, task_.columns);
@@ -296,20 +360,29 @@ class Multiplier {
   int64_t area_;
   int64_t depth_;
   int64_t batch_;
-  Matrices values_;  // Of T.
-  Matrices dense_;   // Of Stored if panels are packed, else of T.
-  Scratch<T> wide_values_;
+  Matrices values_;  // Of T if they are all prepared, else of Stored.
+  IndexArray order_;
+  Matrices dense_;  // Of Stored if panels are packed, else of T.
+  Scratch<T> prepared_values_;
   Scratch<T> packed_dense_;
   bool packs_panels_ = false;
   int64_t panel_width_ = 0;
   int64_t panel_stride_ = 0;
   int64_t panels_ = 0;
+  int64_t run_ = 0;
 };
 
 }  // namespace
 
+SpmmNeeds spmm_needs(const SpmmTask& task) {
+  const int64_t words = bitmap_words(task);
+  return {.reads_short_plain = words == 0 && fits_short_plain(task), .bitmap_words = words};
+}
+
 void spmm(Stream, const SpmmTask& task) {
-  with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
+  if (!multiply_few_vectors(task)) {
+    with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
+  }
 }
 
 }  // namespace sparse_ext::cpu

@@ -25,7 +25,7 @@ const Kernels& kernels() {
                              key_kernels(),
                              value_kernels(),
                              conversion_kernels(),
-                             {wanted_order, spmm_scratch_bytes, spmm, sddmm, reduce_rows},
+                             {wanted_order, spmm_needs, spmm, sddmm, reduce_rows},
                              /*shortcuts=*/nullptr};
   return table;
 }

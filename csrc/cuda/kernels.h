@@ -22,7 +22,7 @@ bool fits_pipelined_tiles(Element element, int64_t block_rows, int64_t block_col
 bool multiply_in_pipelined_tiles(Stream stream, const SpmmTask& task);
 bool sample_in_pipelined_tiles(Stream stream, const SddmmTask& task);
 
-int64_t spmm_scratch_bytes(const SpmmTask& task);
+SpmmNeeds spmm_needs(const SpmmTask& task);
 void spmm(Stream stream, const SpmmTask& task);
 void sddmm(Stream stream, const SddmmTask& task);
 void reduce_rows(Stream stream, const RowTask& task);

@@ -147,7 +147,7 @@ __global__ void join_pieces(const __grid_constant__ Product<T> p,
       }
       sum = warp.sum(sum, /*apart=*/width);
       if (warp.lane() < width && column < item.columns) {
-        item.out[column * p.out.column_stride] = static_cast<T>(p.scaled(sum));
+        item.out[column * p.out.column_stride] = item.finished(sum);
       }
     }
   }

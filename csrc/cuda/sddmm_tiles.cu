@@ -55,7 +55,8 @@ __device__ void store_strips(const Sample<T>& s, const Strip* strips, int count,
                              const typename Shape::Sums& sums) {
   constexpr int kVector = kPerVector<T>;
   const auto filler = static_cast<T>(s.filler);
-  store_tile<Shape, false>(sums, s.scaled.factor, [&](int row, int column, Pack<T, kVector> pack) {
+  const auto finish = [&](float sum, int) { return static_cast<T>(sum * s.scaled.factor); };
+  store_tile<Shape, false>(sums, finish, [&](int row, int column, Pack<T, kVector> pack) {
     if (column >= count * kFragment) {
       return;
     }

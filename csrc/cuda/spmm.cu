@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       Pack<T, kCount> pack;
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
-        pack.at[k] = static_cast<T>(p.scaled(sums[k]));
+        pack.at[k] = item.finished(sums[k]);
         if (share.partial != nullptr) {
           share.partial[column + k] = sums[k];
         }
@@ -91,8 +91,11 @@ __device__ Accumulator<T> add_own_entries(const Product<T>& p, const Item<T>& it
   using Sum = Accumulator<T>;
   using Unsigned = std::make_unsigned_t<Index>;
   const int64_t own = item.first_entry + group.lane();
-  const auto* plain = in_registers(static_cast<const Unsigned*>(p.pattern.plain.data) + own);
-  const int64_t* order = kIsReordered ? in_registers(p.order + own) : nullptr;
+  const auto* plain = in_registers(
+      static_cast<const Unsigned*>(sizeof(Index) == 2 ? p.short_plain : p.pattern.plain.data) +
+      own);
+  const Index* order =
+      kIsReordered ? in_registers(static_cast<const Index*>(p.order.data) + own) : nullptr;
   const T* stored = in_registers(item.values + (kIsReordered ? 0 : own));
   const T* dense = in_registers(item.dense);
   const int round = kInFlight * group.size();
@@ -133,9 +136,12 @@ __device__ Accumulator<T> add_own_terms(const Product<T>& p, const Item<T>& item
   using Sum = Accumulator<T>;
   if constexpr (kIsSingle) {
     const auto with = [&](auto index) {
-      return p.order != nullptr ? add_own_entries<decltype(index), true>(p, item, group)
-                                : add_own_entries<decltype(index), false>(p, item, group);
+      return p.order.data != nullptr ? add_own_entries<decltype(index), true>(p, item, group)
+                                     : add_own_entries<decltype(index), false>(p, item, group);
     };
+    if (p.short_plain != nullptr) {
+      return add_own_entries<uint16_t, false>(p, item, group);
+    }
     return p.pattern.plain.wide ? with(int64_t{}) : with(int32_t{});
   } else {
     Sum sum{};
@@ -164,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     if (group.lane() == 0 && share.partial != nullptr) {
       *share.partial = sum;
     } else if (group.lane() == 0) {
-      *item.out = static_cast<T>(p.scaled(sum));
+      *item.out = item.finished(sum);
     }
   }
 }
@@ -180,8 +186,7 @@ __global__ void multiply_general_tiles(const __grid_constant__ Product<T> p) {
         {item.values, p.values.row_stride, item.rows},
         {item.dense, p.dense.column_stride, item.columns}, item.terms, item, p.out.row_stride == 1,
         [&](int row, int column, Accumulator<T> sum) {
-          item.out[row * p.out.row_stride + column * p.out.column_stride] =
-              static_cast<T>(p.scaled(sum));
+          item.out[row * p.out.row_stride + column * p.out.column_stride] = item.finished(sum, row);
         });
   }
 }
@@ -231,15 +236,18 @@ void multiply(Stream stream, const SpmmTask& task) {
 
 }  // namespace
 
-int64_t spmm_scratch_bytes(const SpmmTask& task) {
-  int64_t bytes = 0;
+SpmmNeeds spmm_needs(const SpmmTask& task) {
+  constexpr int64_t kBoundByIndices =
+      16;  // Columns up to which the indices are much of what is read.
+  SpmmNeeds needs{.reads_short_plain = task.columns <= kBoundByIndices && fits_short_plain(task)};
   if (goes_by_groups(task)) {
     with_number(task.element, [&](auto stored) {
-      with_group_kernel<decltype(stored)>(
-          task, [&](auto, const auto&, const auto& pieces, int) { bytes = pieces.scratch_bytes; });
+      with_group_kernel<decltype(stored)>(task, [&](auto, const auto&, const auto& pieces, int) {
+        needs.scratch_bytes = pieces.scratch_bytes;
+      });
     });
   }
-  return bytes;
+  return needs;
 }
 
 void spmm(Stream stream, const SpmmTask& task) {

@@ -67,6 +67,10 @@ class Item {
             column * p.dense.column_stride;
     out = static_cast<T*>(p.out.data) + p.out.start(line.batch) +
           (line.number * p.block_rows + row) * p.out.row_stride + column * p.out.column_stride;
+    if (p.bias != nullptr) {
+      bias_ = static_cast<const T*>(p.bias) +
+              (p.matrix(line.batch) * p.pattern.lines + line.number) * p.block_rows + row;
+    }
   }
 
   static __device__ Item whole(const Product<T>& p, int64_t item) {
@@ -78,8 +82,9 @@ class Item {
   __device__ Term term(int64_t number) const {
     const Division at = p_.per_term.split(number);
     const int64_t entry = first_entry + at.quotient;
-    const int64_t index = p_.pattern.plain[entry];
-    const int64_t source = p_.order != nullptr ? p_.order[entry] : entry;
+    const int64_t index =
+        p_.short_plain != nullptr ? p_.short_plain[entry] : p_.pattern.plain[entry];
+    const int64_t source = p_.order.data != nullptr ? p_.order[entry] : entry;
     return {source * p_.block_rows * p_.block_columns + at.remainder * p_.values.column_stride,
             index, at.remainder};
   }
@@ -93,6 +98,12 @@ class Item {
     return {at.value, dense_offset(at)};
   }
 
+  // The result's element for a sum in one of these rows.
+  __device__ T finished(Accumulator<T> sum, int row = 0) const {
+    sum = p_.scaled(sum);
+    return static_cast<T>(bias_ != nullptr ? sum + static_cast<Accumulator<T>>(bias_[row]) : sum);
+  }
+
   int64_t first_entry;
   int64_t terms;
   int rows;
@@ -103,6 +114,7 @@ class Item {
 
  private:
   const Product<T>& p_;
+  const T* bias_ = nullptr;
 };
 
 }  // namespace sparse_ext::cuda

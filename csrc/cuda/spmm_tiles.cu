@@ -48,7 +48,8 @@ template <class Shape, bool kDownColumns, class T>
 __device__ void store_line(const Product<T>& p, const Item<T>& item,
                            const typename Shape::Sums& sums, bool has_vectors) {
   store_tile<Shape, kDownColumns>(
-      sums, p.scaled.factor, [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
+      sums, [&](float sum, int row) { return item.finished(sum, row); },
+      [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
         T* first = item.out + row * p.out.row_stride + column * p.out.column_stride;
         if (has_vectors && column < item.columns) {
           store_pack(first, pack);
@@ -133,8 +134,9 @@ bool code_has_tile_instructions() {
   std::atomic<int>& architecture = architectures[current_device() % kDevices];
   if (architecture == 0) {
     cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes,
-                                multiply_tiles<Tile<c10::Half, true, 16, kWarpColumns>>));
+    void (*any_kernel)(Product<c10::Half>, Orders) =
+        multiply_tiles<Tile<c10::Half, true, 16, kWarpColumns>>;
+    check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(any_kernel)));
     architecture = attributes.ptxVersion;
   }
   return architecture >= 80;

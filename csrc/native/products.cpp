@@ -28,7 +28,9 @@ Tensor with_batch_dims(const Tensor& matrices, size_t count) {
   return result;
 }
 
-Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left) {
+// `bias` is for the last dimension of the result, with the sparse operand on the right.
+Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
+                         const std::optional<Tensor>& bias) {
   SPARSE_CHECK(!is_sparse(dense),
                "expected one sparse and one strided operand, got two sparse ones");
   check_strided("the other operand", dense, sparse.values);
@@ -54,11 +56,35 @@ Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left
                shapes());
   a.format.shape = with_rank(a.format.shape, batch->size() + 2);
   Tensor out = call::multiply(a.values, a.indices, a.format.encode(),
-                              with_batch_dims(b, batch->size()), *batch, 1, flips);
+                              with_batch_dims(b, batch->size()), *batch, 1, flips, bias);
   if (sparse_is_vector) {
     out = out.squeeze(-2);
   }
   return dense_is_vector ? out.squeeze(-1) : flips && !sparse_is_vector ? out.mT() : out;
+}
+
+Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left) {
+  return product_with_bias(sparse, dense, sparse_is_left, std::nullopt);
+}
+
+Tensor linear(const Sparse& weight, const Tensor& x, const std::optional<Tensor>& bias) {
+  // The views on the way would be much of a small call's time if autograd tracked them.
+  std::optional<internals::BelowAutograd> untracked;
+  if (internals::is_constant(x) && internals::is_constant(weight.values) &&
+      (!bias || internals::is_constant(*bias))) {
+    untracked.emplace();
+  }
+  const Sparse transposed = weight.transposed();
+  if (!bias) {
+    return multiplied(transposed, x, false);
+  }
+  if (bias->sym_sizes() != weight.format.sizes().slice(0, weight.format.dim() - 1) ||
+      bias->scalar_type() != weight.values.scalar_type()) {  // The caller has put in another.
+    const Tensor out = multiplied(transposed, x, false);
+    return out.add(
+        (bias->dim() > 1 && x.dim() > 1 ? bias->unsqueeze(-2) : *bias).to(out.scalar_type()));
+  }
+  return product_with_bias(transposed, x, false, bias);
 }
 
 Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::Scalar& scale,
@@ -129,6 +155,7 @@ Tensor masked_matmul(const Tensor& x, const Tensor& y, const Tensor& mask, const
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define(m, "matmul(Tensor a, Tensor b) -> Tensor", matmul);
   define_ragged(m, "matmul", "Tensor other, bool sparse_is_left", multiplied);
+  define_ragged(m, "linear", "Tensor x, Tensor? bias", linear);
   define(m,
          "masked_matmul(Tensor x, Tensor y, Tensor mask, *, Scalar scale=1.0, Scalar fill=0.0) -> "
          "Tensor",

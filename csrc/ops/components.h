@@ -71,10 +71,11 @@ Tensor read_offsets(const Tensor& compressed, SymInt first, SymInt last,
 // dimension of the batch. Anything broadcasts where its size is 1, and is not copied out for that.
 //
 // scale * (A @ dense), with the batch shape `batch`, and column-major in memory if asked. Where
-// `batch` has a 1 and the format has not, the products are summed.
+// `batch` has a 1 and the format has not, the products are summed. Otherwise `bias`, of shape (*the
+// format's batch, rows) but for leading ones, is added to each column before the rounding.
 Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef format,
                 const Tensor& dense, SymIntArrayRef batch, const at::Scalar& scale,
-                bool column_major_out);
+                bool column_major_out, const OptionalTensor& bias);
 
 // The values of scale * (x @ y), and `fill` where `keep`, which is like values, is false. Products
 // are summed where only x and y vary. BSC blocks come out column-major.
@@ -113,7 +114,7 @@ Tensor row_sum(const Tensor& values, const Tensor& compressed);  // At every pla
   X(split_offsets, "(Tensor stacked, SymInt[] format, int nse) -> Tensor") \
   X(read_offsets, "(Tensor compressed, SymInt first, SymInt last, SymInt? step=None) -> Tensor") \
   X(multiply, "(Tensor values, " SPARSE_PATTERN ", Tensor dense, SymInt[] batch, Scalar scale," \
-              " bool column_major_out) -> Tensor") \
+              " bool column_major_out, Tensor? bias=None) -> Tensor") \
   X(sample, "(Tensor x, Tensor y, " SPARSE_PATTERN ", SymInt[] copies, Tensor? keep," \
             " Scalar scale, Scalar fill) -> Tensor") \
   X(row_softmax, "(Tensor values, Tensor compressed) -> Tensor") \

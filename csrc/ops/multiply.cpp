@@ -9,10 +9,33 @@
 namespace sparse_ext {
 namespace {
 
+// For a result that is mostly, or all, zeros.
+void add_bias(const Tensor& out, const Tensor& bias) {
+  if (bias.defined()) {
+    out.add_(bias.unsqueeze(-1));
+  }
+}
+
+Tensor checked_bias(const Device& device, const ops::OptionalTensor& bias, const Format& format,
+                    const Tensor& dense, bool sums) {
+  if (!bias || !bias->defined()) {
+    return {};
+  }
+  device.check("bias", *bias);
+  const IntArrayRef rows = format.sizes().slice(0, format.batch_dim() + 1);
+  SPARSE_CHECK(!sums && bias->scalar_type() == dense.scalar_type() && bias->dim() > 0 &&
+                   bias->dim() <= std::ssize(rows) &&
+                   bias->sizes() == rows.slice(rows.size() - bias->dim()) &&
+                   bias->numel() == product(rows),
+               "expected a bias of ", dense.scalar_type(), " and shape ", rows,
+               ", and no sum over the batch, got ", bias->scalar_type(), " and ", bias->sizes());
+  return resolved(*bias).contiguous();
+}
+
 class Multiplication {
  public:
   Multiplication(const Device& device, Pattern& pattern, const Format& format, const Tensor& values,
-                 const Tensor& dense, const Tensor& out)
+                 const Tensor& dense, const Tensor& bias, const Tensor& out)
       : device_(device),
         pattern_(pattern),
         format_(format),
@@ -21,6 +44,7 @@ class Multiplication {
         regrouping_(format, out.sizes().slice(copy_dims_)),
         values_(resolved(without_repeats(values, copy_dims_))),
         dense_(without_repeats(dense, rank_)),
+        bias_(bias),
         out_(out) {
     if (!format.is_blocked() || !values_.mT().is_contiguous()) {
       values_ = values_.contiguous();
@@ -34,10 +58,12 @@ class Multiplication {
                   .block_rows = format_.block_rows,
                   .block_columns = format_.block_columns,
                   .scale = scale,
-                  .allows_tf32 = element == Element::Float && allows_tf32()};
-    const Tensor operand = dense_;
-    const ColumnOperand columns(operand, format_);
-    const bool is_mostly_unread = columns.is_mostly_unread(pattern_.nse());
+                  .allows_tf32 = element == Element::Float && allows_tf32(),
+                  .bias = bias_.defined() ? bias_.const_data_ptr() : nullptr};
+    if (multiply_with_no_transpose(task)) {
+      return;
+    }
+    const bool is_mostly_unread = ColumnOperand::is_mostly_unread(dense_, format_, pattern_.nse());
     const bool gathers =
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
     // With one column, a separate pass over the indices would be a third of the time.
@@ -46,9 +72,9 @@ class Multiplication {
     }
     const Regrouped regrouped =
         regrouping_.is_needed() ? regrouping_.apply(device_, pattern_) : Regrouped{};
-    longest_regrouped_line_ = regrouped.longest_line;
+    aids_ = regrouping_.is_needed() ? regrouped.aids : pattern_.owner().aids();
     if (gathers || regrouped.lines.defined()) {
-      dense_ = columns.at_entries(device_, pattern_);
+      dense_ = ColumnOperand(dense_, format_).at_entries(device_, pattern_);
     }
     if (regrouped.lines.defined()) {
       multiply_listed_lines(task, regrouped);
@@ -73,6 +99,25 @@ class Multiplication {
     return dim < copy_dims_ ? 1 : format_.shape[dim - copy_dims_];
   }
 
+  // One vector against the layout. Its transpose would cost more to read than it saves.
+  bool multiply_with_no_transpose(SpmmTask& task) {
+    const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
+    if (shortcuts == nullptr || !format_.is_column_major() ||
+        format_.block_rows * format_.block_columns > 1 || regrouping_.summed() > 1 ||
+        task.element > Element::BFloat16 || dense_.is_neg() ||
+        out_.numel() != format_.matrices() * format_.rows()) {
+      return false;
+    }
+    const Tensor operand = aligned(dense_);
+    task.check = pattern_.pending_check();
+    address(task, operand, out_);
+    device_.run(shortcuts->multiply_transposed, task);
+    if (task.check == Check::All) {
+      pattern_.note_valid();
+    }
+    return true;
+  }
+
   // In these two, `is_gathered` says that the operand has rows for each entry.
   void use_own_lines(SpmmTask& task, bool is_gathered) {
     task.check = pattern_.pending_check();
@@ -84,7 +129,7 @@ class Multiplication {
 
   void use_regrouped_lines(SpmmTask& task, const Regrouped& regrouped, bool is_gathered) {
     task.pattern = regrouping_.view(regrouped);
-    task.order = regrouped.order.const_data_ptr<int64_t>();
+    task.order = index_array(regrouped.order);
     if (is_gathered) {
       use_indices(task, regrouped.offsets, regrouped.order);
     } else if (regrouping_.summed() > 1) {
@@ -151,11 +196,13 @@ class Multiplication {
     const Tensor whole = out_;
     const ColumnOperand rows(whole, format_.transposed());
     task.pattern = {index_array(regrouped.offsets), index_array(regrouped.order), 1, nse, nse, nse};
-    task.order = regrouped.order.const_data_ptr<int64_t>();
+    task.order = index_array(regrouped.order);
     out_ = rows.empty_at_entries(device_, nse);
+    task.bias = nullptr;
     launch(task);
     device_.fill_with_zeros(whole);
     rows.assign(device_, out_, regrouped.lines);
+    add_bias(whole, bias_);
   }
 
   void launch(SpmmTask& task) const {
@@ -164,6 +211,35 @@ class Multiplication {
     const Tensor result = wanted_order(device_, format_, out_) == Contiguous::Rows
                               ? device_.empty(out_.sizes(), out_.scalar_type())
                               : out_;
+    address(task, operand, result);
+    SpmmNeeds needs = kernels.spmm_needs(task);
+    if (aids_ != nullptr && needs.scratch_bytes > 0) {  // For lines that may turn out to be short.
+      task.longest_line = aids_->longest_line(device_, task);
+      needs = kernels.spmm_needs(task);
+    }
+    const bool has_aids = aids_ != nullptr && task.check != Check::All &&
+                          task.pattern.plain.data == pattern_.compressed().plain.data;
+    const Tensor scratch =
+        needs.scratch_bytes > 0 ? device_.empty({needs.scratch_bytes}, at::kByte) : Tensor();
+    const Tensor short_plain =
+        has_aids && needs.reads_short_plain ? aids_->short_plain(device_, task.pattern) : Tensor();
+    const Tensor bitmap = has_aids && needs.bitmap_words > 0
+                              ? aids_->bitmap(device_, task.pattern, needs.bitmap_words)
+                              : Tensor();
+    const auto data_of = [](const Tensor& t) {
+      return t.defined() ? t.mutable_data_ptr() : nullptr;
+    };
+    task.scratch = data_of(scratch);
+    task.short_plain = static_cast<const uint16_t*>(data_of(short_plain));
+    task.bitmap = static_cast<const uint64_t*>(data_of(bitmap));
+    device_.run(kernels.spmm, task);
+    if (!result.is_same(out_)) {
+      out_.copy_(result);
+    }
+  }
+
+  // Tells the task where each item of the batch finds its matrices.
+  void address(SpmmTask& task, const Tensor& operand, const Tensor& result) const {
     const IntArrayRef batch = out_.sizes().slice(0, rank_);
     Axes matrices;
     Axes values;
@@ -181,21 +257,6 @@ class Multiplication {
     task.dense = matrices_of(operand, batch);
     task.out = matrices_of(result, batch);
     task.columns = out_.size(-1);
-    if (kernels.spmm_scratch_bytes(task) > 0) {  // For lines that may turn out to be short.
-      if (const auto longest =
-              task.order != nullptr ? longest_regrouped_line_ : pattern_.owner().longest_line()) {
-        task.longest_line = longest->at_most(task.longest_line, device_, task.pattern);
-      }
-    }
-    Tensor scratch;
-    if (const int64_t bytes = kernels.spmm_scratch_bytes(task); bytes > 0) {
-      scratch = device_.empty({bytes}, at::kByte);
-      task.scratch = scratch.mutable_data_ptr();
-    }
-    device_.run(kernels.spmm, task);
-    if (!result.is_same(out_)) {
-      out_.copy_(result);
-    }
   }
 
   const Device& device_;
@@ -206,16 +267,17 @@ class Multiplication {
   Regrouping regrouping_;
   Tensor values_;
   Tensor dense_;
+  Tensor bias_;  // May be undefined.
   Tensor out_;
   std::array<Tensor, 2> indices_;  // Made for this call.
-  std::shared_ptr<LongestLine> longest_regrouped_line_;
+  std::shared_ptr<Aids> aids_;     // For the task's offsets. May be null.
 };
 
 }  // namespace
 
 Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRef code,
                      const Tensor& dense, SymIntArrayRef given_batch, const at::Scalar& scale,
-                     bool column_major_out) {
+                     bool column_major_out, const OptionalTensor& given_bias) {
   const Device device("matmul", values);
   const Format format = matrix_format(code);
   Pattern pattern(device, indices, format);
@@ -238,6 +300,8 @@ Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRe
   const Element element = product_element(values, dense);
   const Constant factor = constant_of("scale", scale, dense.scalar_type());
 
+  const Tensor bias = checked_bias(device, given_bias, format, dense, /*sums=*/terms != batch);
+
   const int64_t columns = dense.size(-1);
   const DimVector shape = column_major_out ? joined(batch, {columns, format.rows()})
                                            : joined(batch, {format.rows(), columns});
@@ -248,8 +312,9 @@ Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRe
   if (out.numel() == 0 || pattern.nse() == 0 || dense.numel() == 0) {
     pattern.validate();
     device.fill_with_zeros(out);
+    add_bias(out, bias);
   } else {
-    Multiplication(device, pattern, format, values, dense, out).run(element, factor);
+    Multiplication(device, pattern, format, values, dense, bias, out).run(element, factor);
   }
   return out;
 }

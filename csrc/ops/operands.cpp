@@ -77,9 +77,16 @@ ColumnOperand::ColumnOperand(const Tensor& operand, const Format& format)
   entries_.dense_dim = rank + 2;
 }
 
-bool ColumnOperand::is_mostly_unread(int64_t nse) const {
+bool ColumnOperand::is_mostly_unread(const Tensor& operand, const Format& format, int64_t nse) {
   constexpr int64_t kFewElements = 4096;  // Copying these costs less than choosing among them.
-  return operand_.numel() > kFewElements && operand_.numel() / entries_.dense_size() / 2 > nse;
+  if (operand.numel() <= kFewElements) {
+    return false;
+  }
+  int64_t choices = operand.size(-2) / format.block_columns;  // Of what an entry may need.
+  for (int64_t dim = 0; dim < format.batch_dim(); ++dim) {
+    choices *= format.shape[dim] != 1 ? operand.size(dim - format.batch_dim() - 2) : 1;
+  }
+  return choices / 2 > nse;
 }
 
 Tensor ColumnOperand::as_operand(const Tensor& values) const {

@@ -31,7 +31,7 @@ class ColumnOperand {
   ColumnOperand(const Tensor& operand, const Format& format);
 
   // Whether it has far more rows than `nse` entries can need.
-  bool is_mostly_unread(int64_t nse) const;
+  static bool is_mostly_unread(const Tensor& operand, const Format& format, int64_t nse);
   // The rows that each entry needs, one entry after the other, in a batch that all matrices share.
   Tensor at_entries(const Device& device, const Pattern& pattern) const;
   // The way back: writes the rows of each entry that is the last of its line.

@@ -27,7 +27,7 @@ bool PatternOwner::fits(at::TensorList indices) const {
 
 void PatternOwner::doubt() {
   valid_width_.reset();
-  longest_line_.reset();
+  aids_.reset();
   for (Kept& kept : kept_) {
     kept.is_certain = false;
   }
@@ -51,6 +51,7 @@ void PatternOwner::adopt(at::TensorList given, bool are_ours) {
   const std::lock_guard lock(owner->mutex_);
   if (std::exchange(owner->stream_, stream) != stream) {
     owner->kept_.clear();
+    owner->aids_.reset();
   }
   // Beside other arrays, which anyone may have made, ours are only checked as they are read.
   const bool is_own_pair =
@@ -94,15 +95,15 @@ void PatternOwner::Visit::note_valid(int64_t width) const {
   }
 }
 
-std::shared_ptr<LongestLine> PatternOwner::Visit::longest_line() const {
+std::shared_ptr<Aids> PatternOwner::Visit::aids() const {
   if (!may_keep_ || !is_certain_) {
     return nullptr;
   }
   const std::lock_guard lock(owner_->mutex_);
-  if (owner_->longest_line_ == nullptr) {
-    owner_->longest_line_ = std::make_shared<LongestLine>();
+  if (owner_->aids_ == nullptr) {
+    owner_->aids_ = std::make_shared<Aids>();
   }
-  return owner_->longest_line_;
+  return owner_->aids_;
 }
 
 Regrouped PatternOwner::Visit::regrouped(
@@ -125,7 +126,7 @@ Regrouped PatternOwner::Visit::regrouped(
     return found->regrouped;
   }
   Regrouped result = found && still_holds(found->regrouped) ? found->regrouped : compute();
-  result.longest_line = std::make_shared<LongestLine>();
+  result.aids = std::make_shared<Aids>();
   const std::lock_guard lock(owner_->mutex_);
   std::erase_if(owner_->kept_, has_key);
   if (owner_->kept_.size() == kMostKept) {

@@ -9,8 +9,7 @@
 #include <mutex>
 
 #include "common/private_api.h"
-#include "ops/device.h"
-#include "ops/longest_line.h"
+#include "ops/aids.h"
 
 namespace sparse_ext {
 
@@ -20,7 +19,7 @@ struct Regrouped {
   Tensor plain;  // Undefined if there are `lines`.
   Tensor order;  // The original entry for each of these.
   Tensor lines;  // If most lines would be empty: each entry's line, and `offsets` are per entry.
-  std::shared_ptr<LongestLine> longest_line;  // If it is kept.
+  std::shared_ptr<Aids> aids;  // If it is kept.
 };
 
 class PatternOwner final : public internals::Note {
@@ -39,7 +38,7 @@ class PatternOwner final : public internals::Note {
     void note_valid(int64_t width) const;
 
     // Of the pattern as it is stored, or null.
-    std::shared_ptr<LongestLine> longest_line() const;
+    std::shared_ptr<Aids> aids() const;
 
     // `compute`'s result, now or kept under `key`. A kept one that the indices may have outgrown is
     // used only if `still_holds`.
@@ -90,7 +89,7 @@ class PatternOwner final : public internals::Note {
   Stream stream_ = nullptr;  // Of the last eager call.
   std::optional<int64_t> valid_width_;
   std::vector<Kept> kept_;
-  std::shared_ptr<LongestLine> longest_line_;
+  std::shared_ptr<Aids> aids_;
 };
 
 }  // namespace sparse_ext

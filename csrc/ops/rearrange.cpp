@@ -97,7 +97,9 @@ class Rearranger {
       gather_blocks();
     } else {
       pattern_.validate();
-      sort(unit, merge, with_maps);
+      if (!merge || with_maps || !assemble()) {
+        sort(unit, merge, with_maps);
+      }
     }
   }
 
@@ -142,6 +144,27 @@ class Rearranger {
     MoveTask task = move_task(in_, values, source, target, unit);
     task.leaves_gaps = unit != move_.to.entry_size();
     device_.run(device_.kernels().values.merge, task);
+  }
+
+  // Whether the kernel for nearly sorted triplets has done it.
+  bool assemble() {
+    const Format& from = move_.from;
+    const Format& to = move_.to;
+    const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
+    if (shortcuts == nullptr || !from.is_coo() || to.is_coo() || to.is_blocked() || to.dim() != 2 ||
+        from.shape != to.shape || from.dense_dim > 0 || !move_.dims.empty()) {
+      return false;
+    }
+    const auto allocate = [&](int64_t nse) {
+      out.allocate(largest = nse);
+      allocate_values();
+      return AssemblyTask::Arrays{index_array(out.plain), values.mutable_data_ptr()};
+    };
+    device_.run(shortcuts->assemble,
+                AssemblyTask{element_of(in_.scalar_type()), pattern_.coordinates(),
+                             to.is_column_major() ? 1 : 0, in_.const_data_ptr(),
+                             index_array(out.compressed), allocate});
+    return values.defined();
   }
 
   void transpose(bool with_maps) {

@@ -49,9 +49,8 @@ Regrouped Regrouping::apply(const Device& device, Pattern& pattern) const {
   const auto still_holds = [&](const Regrouped& kept) {
     pattern.validate_now();
     return is_transposition() && !kept.lines.defined() &&
-           device.confirms(
-               device.kernels().patterns.check_transpose,
-               TransposeTask{stacked(pattern), view(kept), kept.order.mutable_data_ptr<int64_t>()});
+           device.confirms(device.kernels().patterns.check_transpose,
+                           TransposeTask{stacked(pattern), view(kept)}, index_array(kept.order));
   };
   return pattern.owner().regrouped(
       key, [&] { return compute(device, pattern); }, still_holds);
@@ -73,7 +72,7 @@ Regrouped Regrouping::compute(const Device& device, Pattern& pattern) const {
     const Tensor order = device.empty({nse});
     device.run(shortcuts->transpose,
                TransposeTask{stacked(pattern), out.view(), order.mutable_data_ptr<int64_t>()});
-    return {out.compressed, out.plain, order};
+    return {out.compressed, out.plain, order.to(dtype)};
   }
 
   Rearrangement move{{compressed_layout(false, format_.is_column_major()),
@@ -91,7 +90,7 @@ Regrouped Regrouping::compute(const Device& device, Pattern& pattern) const {
       rearrange(device.zeros({nse}, at::kByte), pattern.tensors(), move,
                 {.unit = 1, .with_maps = true, .index_dtype = dtype}, ops::rearrange);
   if (!lists_lines) {
-    return {sorted.compressed, sorted.plain, sorted.source};
+    return {sorted.compressed, sorted.plain, sorted.source.to(dtype)};
   }
   const Tensor lines = sorted.plain[0].clone();
   return {.offsets = offsets_of_runs(lines), .order = sorted.source, .lines = lines};

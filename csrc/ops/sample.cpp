@@ -64,19 +64,19 @@ class Sampling {
     const int64_t nse = pattern.nse();
     const Tensor left = left_;
     const Tensor right = right_;
-    const ColumnOperand by_line(left, format.transposed());
-    const ColumnOperand by_index(right, format);
-    const bool gathers_both = (sums || !is_read_in_place(left)) && by_line.is_mostly_unread(nse);
+    const Format flipped = format.transposed();
+    const bool gathers_both =
+        (sums || !is_read_in_place(left)) && ColumnOperand::is_mostly_unread(left, flipped, nse);
     if (!gathers_both && !((sums || format.is_blocked() || !is_read_in_place(right)) &&
-                           by_index.is_mostly_unread(nse))) {
+                           ColumnOperand::is_mostly_unread(right, format, nse))) {
       return false;
     }
     counting_ = at::arange(nse + 1, pattern.tensors()[0].options());
-    right_ = by_index.at_entries(device_, pattern);
+    right_ = ColumnOperand(right, format).at_entries(device_, pattern);
     task.pattern.plain = index_array(counting_);
     task.pattern.width = nse;
     if (gathers_both) {
-      left_ = by_line.at_entries(device_, pattern);
+      left_ = ColumnOperand(left, flipped).at_entries(device_, pattern);
       task.pattern = {index_array(counting_), index_array(counting_), 1, nse, nse, nse};
     }
     return gathers_both;

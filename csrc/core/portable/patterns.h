@@ -52,12 +52,12 @@ void check_coordinates(Stream stream, const Coordinates& coo, bool sorted) {
 
 // Both patterns are valid and of one size, so it is enough that each entry of `out` is in `in`.
 template <class Exec>
-void check_transpose(Stream stream, const TransposeTask& task) {
+void check_transpose(Stream stream, const TransposeTask& task, IndexArray order) {
   const Divisor lines(task.out.lines);
   Exec::for_each_item(
       stream, task.out, Divisor(1), SPARSE_LAMBDA(int64_t line) { return lines.split(line); },
       SPARSE_LAMBDA(Division place, int64_t entry, int64_t) {
-        const int64_t source = task.order[entry];
+        const int64_t source = order[entry];
         const int64_t line = place.quotient * task.in.lines + task.out.plain[entry];
         SPARSE_REQUIRE(task.in.plain[source] == place.remainder &&
                            task.in.offsets[line] <= source && source < task.in.offsets[line + 1],
@@ -170,10 +170,18 @@ void pad_plain(Stream stream, const Compressed& in, const Compressed& out, int64
 }
 
 template <class Exec>
+void shorten_plain(Stream stream, const Compressed& pattern, uint16_t* plain) {
+  Exec::for_each(
+      stream, pattern.nse, SPARSE_LAMBDA(int64_t entry) {
+        plain[entry] = static_cast<uint16_t>(pattern.checked_plain(entry));
+      });
+}
+
+template <class Exec>
 PatternKernels pattern_kernels() {
   return {check_compressed<Exec>, check_coordinates<Exec>, /*check_transpose=*/nullptr,
           stack_offsets<Exec>,    split_offsets<Exec>,     measure<Exec>,
-          write_offsets<Exec>,    pad_plain<Exec>};
+          write_offsets<Exec>,    pad_plain<Exec>,         shorten_plain<Exec>};
 }
 
 }  // namespace sparse_ext::portable

@@ -58,6 +58,20 @@ inline bool lines_are_valid(const Compressed& pattern, int64_t begin, int64_t en
   return true;
 }
 
+inline Range extremes(IndexArray indices, Range entries) {
+  const auto of = [&](const auto* plain) {
+    auto least = plain[entries.begin];
+    auto greatest = least;
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+      least = smaller(least, plain[entry]);
+      greatest = larger(greatest, plain[entry]);
+    }
+    return Range{least, greatest};
+  };
+  return indices.wide ? of(static_cast<const int64_t*>(indices.data))
+                      : of(static_cast<const int32_t*>(indices.data));
+}
+
 // One bit for each element of the vector at `data`.
 template <class Word>
 SPARSE_HD uint64_t nonzero_lanes(const char* data, uint64_t mask) {

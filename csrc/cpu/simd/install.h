@@ -1,8 +1,10 @@
 // Fills a Routines table with this instruction set's loops, which all have internal linkage.
 #pragma once
 
+#include "cpu/simd/bitmap.h"
 #include "cpu/simd/bits.h"
 #include "cpu/simd/copy.h"
+#include "cpu/simd/dots.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/sample.h"
@@ -14,9 +16,16 @@ template <class Stored, class T = Accumulator<Stored>>
 Arithmetic<Stored> make_arithmetic() {
   Arithmetic<Stored> table{
       kLanes<T>,      copy_tile<Stored, T>, copy_tile<T, Stored>, multiply_lines<T>,
-      sample_dots<T>, sample_blocks<T>,     scale_or_fill<T>,     nullptr};
+      sample_dots<T>, sample_blocks<T>,     scale_or_fill<T>,     scale_and_shift<Stored, T>};
   if constexpr (std::is_floating_point_v<T>) {
     table.reduce_line = reduce_line<T>;
+    table.multiply_block_dots = multiply_block_dots<Stored>;
+    table.scatter_lines = scatter_lines<Stored, T>;
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    table.are_finite = are_finite;
+    table.multiply_bitmap = multiply_bitmap<Stored>;
+    table.sample_panel = sample_panel;
   }
   return table;
 }
@@ -29,6 +38,7 @@ void install_arithmetic(Routines& routines) {
 inline void install(Routines& routines, const char* name) {
   routines.name = name;
   routines.lines_are_valid = lines_are_valid;
+  routines.extremes = extremes;
   routines.mark_nonzero = prefers_several_streams() ? mark_nonzero<true> : mark_nonzero<false>;
   routines.count_bits = count_bits;
   routines.count_bit_columns = count_bit_columns;

@@ -3,6 +3,8 @@
 // copy of each, for all callers.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstring>
 #include <limits>
 #include <utility>

@@ -7,6 +7,10 @@
 
 namespace sparse_ext::cpu::simd {
 
+constexpr int kWideVectors = 8;      // In a row of sums, or of x, that stays in registers.
+constexpr int64_t kMostLines = 128;  // Of a PanelSample, or a LineProduct but by a vector.
+constexpr int64_t kVectorsAtOnce = 4;
+
 template <class T>
 struct Tile {
   T* data;
@@ -19,20 +23,69 @@ template <class T>
 struct LineProduct {
   IndexArray offsets;
   IndexArray plain;
-  const int64_t* order;
+  const uint16_t* short_plain;  // Stands in for `plain`, unless null.
+  IndexArray order{};           // Only for blocks.
   int64_t nse;
+  int64_t width;
+  int64_t run;  // As from run_length.
   int64_t begin;
   int64_t end;
   int64_t longest_line;  // A line with more entries gives zeros, and is left to the caller.
   int64_t block_rows;
   int64_t block_columns;
-  int64_t entry_stride;
-  Tile<const T> block;  // Of entry 0.
+  Tile<const T> block{};  // Of `first_entry`.
+  int64_t first_entry = 0;
   const T* dense;
   int64_t dense_stride;
   int64_t columns;
   T* out;  // The first row of line `begin`.
   int64_t out_stride;
+
+  // Its kernel checks the indices' bounds as it goes.
+  bool is_by_a_vector() const {
+    return block_rows * block_columns * columns == 1 && dense_stride == 1;
+  }
+};
+
+// In these two, `count` vectors take turns, a register of each. `out` has a row for each.
+template <class Stored, class T = Accumulator<Stored>>
+struct BitmapProduct {
+  const uint64_t* bitmap;
+  int64_t words;  // Of a row.
+  int64_t rows;
+  const Stored* const* values;  // Of each row. They can be read for a register past its last.
+  const T* vectors;
+  int64_t count;
+  T* out;
+  int64_t out_stride;
+};
+
+// One line of row-major blocks. If they are narrower than a register, a vector fills one with
+// copies of what they need.
+template <class Stored, class T = Accumulator<Stored>>
+struct BlockDots {
+  IndexArray plain;
+  Range entries;
+  const Stored* values;  // Of entry 0.
+  int64_t block_rows;
+  int64_t block_columns;
+  const T* vectors;
+  int64_t count;
+  T* out;
+  int64_t out_stride;
+};
+
+// Adds to each entry's sum the product of a row of x and one of y. Rows have 2, 4 or 8 vectors.
+struct PanelSample {
+  IndexArray offsets;
+  IndexArray plain;
+  Range lines;
+  int64_t width;
+  int64_t run;
+  int64_t depth;
+  const float* x;
+  const float* y;
+  float* sums;  // Of the first line's first entry.
 };
 
 // The blocks of x @ y for entries [begin, end), which lie in the lines from `line` on.
@@ -81,13 +134,28 @@ struct Arithmetic {
   void (*sample_dots)(const LineSample<T>&);
   void (*sample_blocks)(const LineSample<T>&);
   void (*scale_or_fill)(T* values, int64_t count, T scale, const bool* keep, T fill);
-  void (*reduce_line)(const LineRows<T>&);  // Real floating-point types only.
+  // By a factor and by each row's number, where those are not null.
+  void (*scale_and_shift)(Tile<T> sums, int64_t rows, int64_t columns, const T* scale,
+                          const Stored* shifts);
+
+  // For real floating-point types only.
+  void (*reduce_line)(const LineRows<T>&) = nullptr;
+  void (*multiply_block_dots)(const BlockDots<Stored>&) = nullptr;
+  // Adds each line's values, times its factor, to the sums that its indices name.
+  void (*scatter_lines)(const Compressed&, Range lines, const Stored* values, const Stored* factors,
+                        int64_t factor_stride, T* sums) = nullptr;
+  // For those that are summed in float.
+  bool (*are_finite)(const T* values, int64_t count) = nullptr;
+  void (*multiply_bitmap)(const BitmapProduct<Stored>&) = nullptr;
+  void (*sample_panel)(const PanelSample&) = nullptr;
 };
 
 struct Routines {
   const char* name;
   // The checks of check_compressed on lines [begin, end), but for the first and last offset.
   bool (*lines_are_valid)(const Compressed&, int64_t begin, int64_t end, bool sorted);
+  // The least and the greatest of some indices, of which there is at least one.
+  Range (*extremes)(IndexArray indices, Range entries);
   // Sets bit i of `bits` where element i, of 1, 2, 4 or 8 bytes, has any bit of `mask`.
   void (*mark_nonzero)(const char* data, int64_t count, int64_t bytes, uint64_t mask,
                        uint64_t* bits);

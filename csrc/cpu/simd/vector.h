@@ -25,6 +25,8 @@ template <class T>
 constexpr int kLanes = kIsComplex<T> ? 1 : kVectorBytes / static_cast<int>(sizeof(T));
 template <class T>
 using Vec = typename VectorOf<T, kLanes<T>>::type;
+template <class T>
+using Short = typename VectorOf<T, 16 / sizeof(T)>::type;
 
 template <class T>
 SPARSE_HD Vec<T> load(const T* from) {
@@ -51,7 +53,15 @@ SPARSE_HD Vec<T> splat(T value) {
 template <class V>
 SPARSE_HD V multiply_add(V a, V b, V c) {
 #if SPARSE_VECTOR_BYTES > 16
-  if constexpr (std::is_same_v<V, Vec<float>>) {
+  if constexpr (std::is_same_v<V, float>) {
+    return __builtin_fmaf(a, b, c);
+  } else if constexpr (std::is_same_v<V, double>) {
+    return __builtin_fma(a, b, c);
+  } else if constexpr (std::is_same_v<V, Short<float>>) {
+    return _mm_fmadd_ps(a, b, c);
+  } else if constexpr (std::is_same_v<V, Short<double>>) {
+    return _mm_fmadd_pd(a, b, c);
+  } else if constexpr (std::is_same_v<V, Vec<float>>) {
 #if SPARSE_VECTOR_BYTES == 64
     return _mm512_fmadd_ps(a, b, c);
   } else {
@@ -65,6 +75,14 @@ SPARSE_HD V multiply_add(V a, V b, V c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Keeps the compiler from making it a base and an index, which costs Intel's cores a second
+// operation in each FMA that reads memory.
+template <class T>
+SPARSE_HD const T* in_register(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 // The first `count` lanes of a vector. Memory behind the others is never touched.

@@ -1,4 +1,4 @@
-// Scales and rounds a tile's sums, and hands them out in vectors that lie along the result's
+// Finishes a tile's sums, and hands them out in vectors that lie along the result's
 // memory.
 #pragma once
 
@@ -6,10 +6,12 @@
 
 namespace sparse_ext::cuda {
 
-// Calls store(row, column, pack), where a pack runs down a column or along a row. It goes through
-// the stages' memory, and all threads are done with that when it returns.
-template <class Shape, bool kDownColumns, class Store>
-__device__ void store_tile(const typename Shape::Sums& sums, float scale, const Store& store) {
+// finish(sum, row) gives an element. Calls store(row, column, pack), where a pack runs down a
+// column or along a row. It goes through the stages' memory, and all threads are done with that
+// when it returns.
+template <class Shape, bool kDownColumns, class Finish, class Store>
+__device__ void store_tile(const typename Shape::Sums& sums, const Finish& finish,
+                           const Store& store) {
   using T = typename Shape::Element;
   constexpr int kVector = kPerVector<T>;
   constexpr int kLength = kDownColumns ? Shape::kRows : Shape::kColumns;
@@ -23,7 +25,7 @@ __device__ void store_tile(const typename Shape::Sums& sums, float scale, const 
     Pack<T, kRun> pack;
     SPARSE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      pack.at[i] = static_cast<T>(run[i] * scale);
+      pack.at[i] = finish(run[i], row);
       if constexpr (kDownColumns) {
         staged[(column + i) * kPitch + row] = pack.at[i];
       }

@@ -1,0 +1,146 @@
+// Rows of single elements times a few vectors. A bitmap spreads the values out to their columns in
+// registers, so the vectors are read in order and no index is read at all.
+#pragma once
+
+#include "cpu/simd/copy.h"
+
+namespace sparse_ext::cpu::simd {
+namespace {
+
+constexpr int kGroup = kLanes<float>;
+
+#if SPARSE_VECTOR_BYTES == 32
+// For each byte of the bitmap, the control of a shuffle. A control byte with its top bit set gives
+// 0.
+template <class Stored>
+struct Spreads {
+  alignas(32) uint8_t control[256][32] = {};
+
+  constexpr Spreads() {
+    constexpr bool kIsFloat = std::is_same_v<Stored, float>;
+    constexpr int kPlaceBytes = std::is_same_v<Stored, c10::Half> ? 2 : 4;
+    for (int bits = 0; bits < 256; ++bits) {
+      for (uint8_t& byte : control[bits]) {
+        byte = 0x80;
+      }
+      for (int lane = 0, rank = 0; lane < 8; rank += bits >> lane & 1, ++lane) {
+        rank = kIsFloat && lane == 4 ? 0 : rank;  // Floats are loaded in two halves.
+        for (int byte = 0; (bits >> lane & 1) != 0 && byte < int{sizeof(Stored)}; ++byte) {
+          control[bits][(lane + 1) * kPlaceBytes - sizeof(Stored) + byte] =
+              static_cast<uint8_t>(rank * sizeof(Stored) + byte);
+        }
+      }
+    }
+  }
+};
+
+template <class Stored>
+constexpr Spreads<Stored> kSpreads;
+#endif
+
+// The next values at the lanes of `bits`, and zeros at the others. It reads up to kGroup values.
+template <class Stored>
+SPARSE_HD Vec<float> spread(const Stored* values, uint64_t bits) {
+#if SPARSE_VECTOR_BYTES == 64
+  return _mm512_maskz_expand_ps(static_cast<__mmask16>(bits), load_as<float>(values));
+#elif SPARSE_VECTOR_BYTES == 32
+  const auto* control = reinterpret_cast<const __m256i*>(kSpreads<Stored>.control[bits]);
+  const __m128i low = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
+  if constexpr (std::is_same_v<Stored, float>) {
+    const auto* high = reinterpret_cast<const __m128i*>(values + __builtin_popcountll(bits & 15));
+    return (Vec<float>)_mm256_shuffle_epi8(_mm256_set_m128i(_mm_loadu_si128(high), low), *control);
+  } else if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
+    return (Vec<float>)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(low), *control);
+  } else {
+    return _mm256_cvtph_ps(_mm_shuffle_epi8(low, *reinterpret_cast<const __m128i*>(control)));
+  }
+#else
+  Vec<float> result;
+  SPARSE_UNROLL
+  for (int lane = 0; lane < kGroup; ++lane) {
+    const uint64_t bit = bits >> lane & 1;
+    result[lane] = static_cast<float>(*values);
+    values += bit;
+  }
+  return (Vec<float>)((Vec<int32_t>)result &
+                      ((Vec<int32_t>{1, 2, 4, 8} & static_cast<int32_t>(bits)) != 0));
+#endif
+}
+
+inline bool are_finite(const float* values, int64_t count) {
+  Vec<int32_t> faults{};
+  for (int64_t i = 0; i < count; i += kGroup) {
+    faults |= load(values + i) * 0 != 0;
+  }
+  return sum_of_lanes<int32_t>(faults) == 0;
+}
+
+// Several rows share each load of a vector. Where sums are few, each has several parts, so that no
+// addition waits for the one before.
+template <class Stored, int kCount>
+void multiply_bitmap_by(const BitmapProduct<Stored>& product) {
+  constexpr int kRows = 2;
+  constexpr int kParts = larger(4 / (kRows * kCount), 1);
+  const BitmapProduct<Stored> p = product;
+  for (int64_t first = 0; first < p.rows; first += kRows) {
+    const Stored* values[kRows];
+    const uint64_t* words[kRows];
+    for (int i = 0; i < kRows; ++i) {
+      const int64_t row = smaller(first + i, p.rows - 1);
+      values[i] = p.values[row];
+      words[i] = p.bitmap + row * p.words;
+    }
+    const uint64_t ahead =
+        kStreamAhead / 2 + (address_of(values[kRows - 1]) - address_of(values[0])) * 2;
+    Vec<float> sums[kParts][kRows][kCount] = {};
+    const float* x = p.vectors;
+    for (int64_t word = 0; word < p.words; ++word) {
+      uint64_t left[kRows] = {words[0][word], words[1][word]};
+      SPARSE_UNROLL
+      for (int group = 0; group < 64 / kGroup; ++group, x += kCount * kGroup) {
+        Vec<float> weights[kRows];
+        SPARSE_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          if (group * kGroup * sizeof(Stored) % 128 == 0) {
+            prefetch(values[i], ahead);
+          }
+          const uint64_t bits = left[i] & ((1U << kGroup) - 1);
+          left[i] >>= kGroup;
+          weights[i] = spread(values[i], bits);
+          values[i] += __builtin_popcountll(bits);
+        }
+        SPARSE_UNROLL
+        for (int n = 0; n < kCount; ++n) {
+          const Vec<float> factor = load(x + n * kGroup);
+          SPARSE_UNROLL
+          for (int i = 0; i < kRows; ++i) {
+            sums[group % kParts][i][n] =
+                multiply_add(weights[i], factor, sums[group % kParts][i][n]);
+          }
+        }
+      }
+    }
+    SPARSE_UNROLL
+    for (int j = 0; j < kRows * kCount; ++j) {
+      Vec<float> sum = sums[0][j / kCount][j % kCount];
+      SPARSE_UNROLL
+      for (int part = 1; part < kParts; ++part) {
+        sum += sums[part][j / kCount][j % kCount];
+      }
+      p.out[j % kCount * p.out_stride + smaller(first + j / kCount, p.rows - 1)] =
+          sum_of_lanes<float>(sum);
+    }
+  }
+}
+
+template <class Stored>
+void multiply_bitmap(const BitmapProduct<Stored>& p) {
+  static constexpr std::array kKernels{multiply_bitmap_by<Stored, 1>, multiply_bitmap_by<Stored, 2>,
+                                       multiply_bitmap_by<Stored, 3>,
+                                       multiply_bitmap_by<Stored, 4>};
+  static_assert(kKernels.size() == kVectorsAtOnce);
+  kKernels[p.count - 1](p);
+}
+
+}  // namespace
+}  // namespace sparse_ext::cpu::simd

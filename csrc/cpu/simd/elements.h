@@ -1,0 +1,179 @@
+// Sparse @ dense where an entry is one row high, so that each load serves one FMA.
+#pragma once
+
+#include "cpu/simd/sums.h"
+
+namespace sparse_ext::cpu::simd {
+namespace {
+
+template <class T>
+SPARSE_HD int64_t end_of_line(const LineProduct<T>& p, int64_t line, int64_t begin) {
+  const int64_t end = p.offsets[line + 1];
+  return end - begin > p.longest_line ? begin : end;
+}
+
+SPARSE_HD void prefetch_index(const uint16_t* plain, int64_t entry) {
+  prefetch(plain, entry * sizeof(*plain));
+}
+
+SPARSE_HD void prefetch_index(IndexArray plain, int64_t entry) {
+  prefetch(plain.data, static_cast<uint64_t>(entry) << (plain.wide ? 3 : 2));
+}
+
+// The lines take the dense rows a run at a time, which then stays in the L1 cache. Between runs
+// their sums wait in `out`. Narrow sums have several parts, so that no addition waits for the last.
+template <class T, int kVectors, bool kIsSingle, class Plain, class Lanes>
+__attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, Plain plain,
+                                                 int64_t column, Lanes lanes) {
+  constexpr int kParts = smaller(kWideVectors / kVectors, 4);
+  constexpr int kStep = kIsSingle ? larger(kParts, 2) : kParts;
+  constexpr int kLinesAhead = 2;
+  const LineProduct<T> p = product;
+  const int64_t depth = kIsSingle ? 1 : p.block_columns;
+  const T* dense = p.dense + column;
+  const int64_t lines = p.end - p.begin;
+  int64_t cursors[kMostLines + kLinesAhead] = {};
+  for (int64_t i = 0; i < lines; ++i) {
+    cursors[i] = p.offsets[p.begin + i];
+  }
+  for (int64_t first = 0; first < p.width; first += smaller(p.run, p.width)) {
+    const bool is_last = p.run >= p.width - first;
+    const int64_t bound = is_last ? INT64_MAX : first + p.run;
+    for (int64_t i = 0; i < lines; ++i) {
+      T* out = p.out + i * p.out_stride + column;
+      SPARSE_UNROLL
+      for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
+        prefetch(out, kLinesAhead * p.out_stride * sizeof(T) + byte);
+      }
+      Sums<T, 1, kVectors> sums[kParts];
+      if (first > 0) {
+        sums[0].load(out, 0, lanes);
+      }
+      const auto add = [&](int64_t entry, Sums<T, 1, kVectors> & to)
+          __attribute__((always_inline)) {
+        const T* row = dense + plain[entry] * depth * p.dense_stride;
+        for (int64_t k = 0; k < depth; ++k) {
+          to.add(p.block.data + (entry - p.first_entry) * depth + k, 0,
+                 in_register(row + k * p.dense_stride), lanes);
+        }
+      };
+      int64_t entry = cursors[i];
+      const int64_t end = end_of_line(p, p.begin + i, p.offsets[p.begin + i]);
+      const int64_t lead = p.run >= p.width ? kStreamAhead / 16 : cursors[i + kLinesAhead] - entry;
+      for (; entry + kStep <= end && plain[entry + kStep - 1] < bound; entry += kStep) {
+        prefetch(p.block.data, (entry - p.first_entry + lead) * depth * sizeof(T));
+        prefetch_index(plain, entry + lead);
+        SPARSE_UNROLL
+        for (int step = 0; step < kStep; ++step) {
+          add(entry + step, sums[step % kParts]);
+        }
+      }
+      for (; is_last && entry < end; ++entry) {
+        add(entry, sums[0]);
+      }
+      cursors[i] = entry;
+      SPARSE_UNROLL
+      for (int n = kVectors; n < kParts * kVectors; ++n) {
+        sums[0].at[0][n % kVectors] += sums[n / kVectors].at[0][n % kVectors];
+      }
+      sums[0].store(out, 0, lanes);
+    }
+  }
+}
+
+// The dense column's element for an index, which is checked unless it is a short one.
+template <class T, class Index>
+SPARSE_HD T element_at(const LineProduct<T>& p, Index index) {
+  return p.dense[sizeof(Index) == 2 ? index : Compressed{.width = p.width}.checked(index)];
+}
+
+// 16 bytes of them. Loads are what bounds this, so one fetches several indices. Gather instructions
+// are no faster, and on some CPUs slow.
+template <class T, class Index>
+SPARSE_HD Short<T> gather_short(const LineProduct<T>& p, const Index* plain) {
+  constexpr size_t kCount = 16 / sizeof(T);
+  constexpr size_t kPerLoad = smaller(kCount, 8 / sizeof(Index));
+  static_assert(std::endian::native == std::endian::little);
+  Short<T> vector;
+  uint64_t indices = 0;
+  SPARSE_UNROLL
+  for (size_t lane = 0; lane < kCount; ++lane) {
+    if (lane % kPerLoad == 0) {
+      std::memcpy(&indices, plain + lane, kPerLoad * sizeof(Index));
+    }
+    vector[lane] =
+        element_at(p, static_cast<Index>(indices >> lane % kPerLoad * sizeof(Index) * 8));
+  }
+  return vector;
+}
+
+// One column, which is contiguous.
+template <class T, class Offset, class Index>
+__attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
+                                                  const Index* all_plain) {
+  const LineProduct<T> p = product;
+  const auto* offsets = static_cast<const Offset*>(p.offsets.data);
+  const T* values = p.block.data + (offsets[p.begin] - p.first_entry);
+  const Index* plain = all_plain + offsets[p.begin];
+  T* out = p.out;
+  for (int64_t line = p.begin; line < p.end; ++line, out += p.out_stride) {
+    const int64_t size = offsets[line + 1] - offsets[line];
+    const int64_t end = size > p.longest_line ? 0 : size;
+    int64_t entry = 0;
+    T sum{};
+    if constexpr (std::is_floating_point_v<T>) {
+      constexpr int64_t kCount = 16 / sizeof(T);
+      Short<T> sums[2] = {};
+      for (; entry + 2 * kCount <= end; entry += 2 * kCount) {
+        prefetch(values + entry, kStreamAhead / 2);
+        SPARSE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          Short<T> factors;
+          std::memcpy(&factors, values + entry + half * kCount, sizeof(factors));
+          sums[half] =
+              multiply_add(factors, gather_short(p, plain + entry + half * kCount), sums[half]);
+        }
+      }
+      sums[0] += sums[1];
+      sum = sums[0][0] + sums[0][kCount / 2];
+      if constexpr (kCount == 4) {
+        sum += sums[0][1] + sums[0][3];
+      }
+    }
+    for (; entry < end; ++entry) {
+      sum = multiply_add(values[entry], element_at(p, plain[entry]), sum);
+    }
+    *out = sum;
+    values += size;
+    plain += size;
+  }
+}
+
+template <class T, class Index>
+void multiply_vector(const LineProduct<T>& p, const Index* plain) {
+  (p.offsets.wide ? multiply_vector_by<T, int64_t, Index>
+                  : multiply_vector_by<T, int32_t, Index>)(p, plain);
+}
+
+template <class Stored, class T>
+void scatter_lines(const Compressed& pattern, Range lines, const Stored* values,
+                   const Stored* factors, int64_t factor_stride, T* __restrict sums) {
+  const auto scatter = [&](auto index) {
+    const auto* offsets = static_cast<const decltype(index)*>(pattern.offsets.data);
+    const auto* plain = static_cast<const decltype(index)*>(pattern.plain.data);
+    int64_t entry = offsets[lines.begin];
+    for (int64_t line = lines.begin; line < lines.end; ++line) {
+      const auto factor = static_cast<T>(factors[(line - lines.begin) * factor_stride]);
+      prefetch(values + entry, kStreamAhead / 2);
+#pragma GCC unroll 2
+      for (const int64_t end = offsets[line + 1]; entry < end; ++entry) {
+        sums[plain[entry]] =
+            multiply_add(static_cast<T>(values[entry]), factor, sums[plain[entry]]);
+      }
+    }
+  };
+  pattern.plain.wide ? scatter(int64_t{}) : scatter(int32_t{});
+}
+
+}  // namespace
+}  // namespace sparse_ext::cpu::simd

@@ -1,0 +1,265 @@
+// Sparse @ a few vectors. Memory bounds this, so the values are read once, as they lie, and widened
+// in registers.
+#include <algorithm>
+#include <atomic>
+
+#include "cpu/kernels.h"
+#include "cpu/operands.h"
+
+namespace sparse_ext::cpu {
+namespace {
+
+constexpr int64_t kStripRows = 64;
+constexpr int64_t kWordBits = 64;
+
+bool has_plain_values(const SpmmTask& task) {
+  return task.order.data == nullptr && task.element <= Element::BFloat16;
+}
+
+int64_t lanes_for(Element element) {
+  return element == Element::Double ? simd::arithmetic<double>().lanes
+                                    : simd::arithmetic<float>().lanes;
+}
+
+// A register holds part of one row of a block, or several whole rows.
+bool suits_dots(const SpmmTask& task) {
+  const int64_t lanes = lanes_for(task.element);
+  const int64_t width = task.block_columns;
+  const bool is_row_major = (width == 1 || task.values.column_stride == 1) &&
+                            (task.block_rows == 1 || task.values.row_stride == width);
+  const bool reads_most_of_the_vectors =
+      2 * task.pattern.nse >= task.pattern.matrices * task.pattern.width;
+  return has_plain_values(task) && is_row_major && reads_most_of_the_vectors &&
+         task.block_rows * width % lanes == 0 && (width % lanes == 0 || lanes % width == 0) &&
+         task.columns < (task.block_rows > 2 ? 2 * lanes : lanes);
+}
+
+// `flags` has a byte for each bit of a line.
+void write_bits(const Compressed& pattern, Range lines, int64_t words, uint8_t* flags,
+                uint64_t* bits) {
+  const auto write = [&](const auto* plain) {
+    for (int64_t line = lines.begin; line < lines.end; ++line, bits += words) {
+      std::fill_n(flags, words * kWordBits, 0);
+      std::fill_n(bits, words, 0);
+      for (int64_t entry = pattern.offsets[line], end = pattern.offsets[line + 1]; entry < end;
+           ++entry) {
+        flags[plain[entry]] = 1;
+      }
+      simd::routines().mark_nonzero(reinterpret_cast<const char*>(flags), words * kWordBits, 1,
+                                    ~uint64_t{0}, bits);
+    }
+  };
+  pattern.plain.wide ? write(static_cast<const int64_t*>(pattern.plain.data))
+                     : write(static_cast<const int32_t*>(pattern.plain.data));
+}
+
+// One thread's part.
+template <class Stored>
+class VectorWorker {
+  using T = Accumulator<Stored>;
+
+ public:
+  VectorWorker(const SpmmTask& task, int64_t words)
+      : task_(task),
+        pattern_(task.pattern),
+        arithmetic_(simd::arithmetic<Stored>()),
+        words_(words),
+        length_(words > 0 ? words * kWordBits
+                          : pattern_.width * larger(task.block_columns, arithmetic_.lanes)),
+        strip_lines_(ceil_div(kStripRows, task.block_rows)),
+        stride_(strip_lines_ * task.block_rows),
+        vectors_(length_ * task.columns),
+        sums_(stride_ * task.columns) {}
+
+  // `lines` count through the batch. False if the bitmap cannot serve.
+  bool run(Range lines) {
+    for (int64_t next = lines.begin; next < lines.end;) {
+      const int64_t batch = next / pattern_.lines;
+      const int64_t first = next % pattern_.lines;
+      const int64_t count = std::min({strip_lines_, lines.end - next, pattern_.lines - first});
+      const int64_t line = task_.matrix(batch) * pattern_.lines + first;
+      const Stored* values = tile_at<const Stored>(task_.values, batch, 0, 0).data;
+      if (!pack(tile_at<const Stored>(task_.dense, batch, 0, 0))) {
+        return false;
+      }
+      words_ > 0 ? by_bitmap(values, {line, line + count}) : by_dots(values, {line, line + count});
+      const int64_t rows = count * task_.block_rows;
+      finish_sums<Stored>(task_, line, {sums_.data(), 1, stride_}, rows, task_.columns);
+      arithmetic_.narrow({sums_.data(), 1, stride_},
+                         tile_at<Stored>(task_.out, batch, first * task_.block_rows, 0), rows,
+                         task_.columns);
+      next += count;
+    }
+    return true;
+  }
+
+ private:
+  // Calls f(first column, count) for the vectors that share a pass.
+  template <class F>
+  void for_each_pass(const F& f) const {
+    for (int64_t column = 0; column < task_.columns; column += simd::kVectorsAtOnce) {
+      f(column, smaller(simd::kVectorsAtOnce, task_.columns - column));
+    }
+  }
+
+  // The bitmap's kernel multiplies zeros, which an infinity or NaN would not leave at zero.
+  bool pack(simd::Tile<const Stored> dense) {
+    if (std::exchange(packed_, dense.data) == dense.data) {
+      return true;
+    }
+    const int64_t lanes = arithmetic_.lanes;
+    const int64_t depth = pattern_.width * task_.block_columns;
+    const int64_t run = words_ > 0 ? lanes : smaller(task_.block_columns, lanes);
+    if (words_ > 0 && depth < length_) {
+      std::fill_n(vectors_.data(), length_ * task_.columns, T{});
+    }
+    for_each_pass([&](int64_t column, int64_t count) {
+      for (int64_t place = 0; place < count * lanes; place += run) {
+        const Stored* from = dense.data + (column + place / lanes) * dense.column_stride;
+        T* to = vectors_.data() + column * length_ + place;
+        const int64_t whole = depth / run;
+        arithmetic_.widen({from, run * dense.row_stride, dense.row_stride}, {to, count * lanes, 1},
+                          whole, run);
+        for (int64_t row = whole * run; row < depth; ++row) {
+          to[whole * count * lanes + row % run] = static_cast<T>(from[row * dense.row_stride]);
+        }
+      }
+    });
+    return words_ == 0 || arithmetic_.are_finite(vectors_.data(), length_ * task_.columns);
+  }
+
+  void by_dots(const Stored* values, Range lines) {
+    check_lines(pattern_, lines, task_.check);
+    for (int64_t line = lines.begin; line < lines.end; ++line) {
+      for_each_pass([&](int64_t column, int64_t count) {
+        arithmetic_.multiply_block_dots(
+            {.plain = pattern_.plain,
+             .entries = {pattern_.offsets[line], pattern_.offsets[line + 1]},
+             .values = values,
+             .block_rows = task_.block_rows,
+             .block_columns = task_.block_columns,
+             .vectors = vectors_.data() + column * length_,
+             .count = count,
+             .out = sums_.data() + column * stride_ + (line - lines.begin) * task_.block_rows,
+             .out_stride = stride_});
+      });
+    }
+  }
+
+  void by_bitmap(const Stored* values, Range lines) {
+    const uint64_t* bits = bits_of(lines);
+    // A row is read as far as its bits say, and a register further. Near the end of the values
+    // that goes through a copy.
+    const int64_t reach = length_ + arithmetic_.lanes;
+    const int64_t tail = larger<int64_t>(pattern_.nse - reach, 0);
+    const Stored* rows[kStripRows];
+    for (int64_t line = lines.begin; line < lines.end; ++line) {
+      const int64_t first = pattern_.checked_entries(line, line + 1).begin;
+      if (first >= tail && std::exchange(copied_, values) != values) {
+        Stored* copy = tail_.reserve(2 * reach);
+        std::fill(std::copy(values + tail, values + pattern_.nse, copy), copy + 2 * reach,
+                  Stored{});
+      }
+      rows[line - lines.begin] = first < tail ? values + first : tail_.data() + (first - tail);
+    }
+    for_each_pass([&](int64_t column, int64_t count) {
+      arithmetic_.multiply_bitmap({.bitmap = bits,
+                                   .words = words_,
+                                   .rows = lines.size(),
+                                   .values = rows,
+                                   .vectors = vectors_.data() + column * length_,
+                                   .count = count,
+                                   .out = sums_.data() + column * stride_,
+                                   .out_stride = stride_});
+    });
+  }
+
+  // Bits that are not kept are made in cache, so that every call adds in the same order.
+  const uint64_t* bits_of(Range lines) {
+    if (task_.bitmap != nullptr) {
+      return task_.bitmap + lines.begin * words_;
+    }
+    check_lines(pattern_, lines, task_.check);
+    write_bits(pattern_, lines, words_, flags_.reserve(length_),
+               bits_.reserve(kStripRows * words_));
+    return bits_.data();
+  }
+
+  const SpmmTask& task_;
+  const Compressed& pattern_;
+  const simd::Arithmetic<Stored>& arithmetic_;
+  int64_t words_;   // Of a line's bits, or 0 for blocks.
+  int64_t length_;  // Of a packed vector.
+  int64_t strip_lines_;
+  int64_t stride_;
+  Scratch<T> vectors_;
+  Scratch<T> sums_;  // Column-major.
+  Scratch<Stored> tail_;
+  Scratch<uint8_t> flags_;
+  Scratch<uint64_t> bits_;
+  const Stored* packed_ = nullptr;
+  const Stored* copied_ = nullptr;
+};
+
+template <class Stored>
+bool multiply(const SpmmTask& task, int64_t words) {
+  const int64_t lines = task.matrix.count * task.pattern.lines;
+  const double elements =
+      static_cast<double>(task.pattern.nse * task.block_rows * task.block_columns) *
+      static_cast<double>(task.matrix.count) / static_cast<double>(task.pattern.matrices);
+  const int threads = threads_for(elements * (0.3 + 0.1 * static_cast<double>(task.columns)));
+  std::atomic<bool> has_served = true;
+  const int64_t parts = smaller<int64_t>(lines, threads == 1 ? 1 : 8 * threads);
+  on_threads_with_own_tasks(threads, parts, [&](const auto& for_each_task) {
+    VectorWorker<Stored> worker(task, words);
+    for_each_task([&](int64_t part) {
+      if (has_served &&
+          !worker.run({part_begin(lines, parts, part), part_begin(lines, parts, part + 1)})) {
+        has_served = false;
+      }
+    });
+  });
+  return has_served;
+}
+
+}  // namespace
+
+int64_t bitmap_words(const SpmmTask& task) {
+  if (!has_plain_values(task) || task.element == Element::Double ||
+      task.block_rows * task.block_columns > 1) {
+    return 0;
+  }
+  const int64_t words = ceil_div(task.pattern.width, kWordBits);
+  const double density = static_cast<double>(task.pattern.nse) /
+                         static_cast<double>(task.pattern.all_lines()) /
+                         static_cast<double>(words * kWordBits);
+  // Costs in cycles: of a register's worth of columns, and of an entry for the kernels with
+  // indices.
+  const auto lanes = static_cast<double>(lanes_for(task.element));
+  const auto columns = static_cast<double>(task.columns);
+  const double spreading = lanes == 4 ? 8 : 1.6;
+  const double by_bitmap =
+      spreading * static_cast<double>(ceil_div(task.columns, simd::kVectorsAtOnce)) + 0.8 * columns;
+  const double by_index = task.columns == 1 ? 1.6 : 1.2 + std::ceil(columns / lanes);
+  return by_bitmap / lanes < by_index * density ? words : 0;
+}
+
+void write_bitmap(Stream, const Compressed& pattern, int64_t words, uint64_t* bitmap) {
+  parallel_ranges(pattern.all_lines(), words * kWordBits / 2, [&](int64_t begin, int64_t end) {
+    check_lines(pattern, {begin, end}, Check::Bounds);
+    write_bits(pattern, {begin, end}, words, Scratch<uint8_t>(words * kWordBits).data(),
+               bitmap + begin * words);
+  });
+}
+
+bool multiply_few_vectors(const SpmmTask& task) {
+  const int64_t words = bitmap_words(task);
+  bool has_served = false;
+  if (words > 0 || suits_dots(task)) {
+    with_real(task.element,
+              [&](auto stored) { has_served = multiply<decltype(stored)>(task, words); });
+  }
+  return has_served;
+}
+
+}  // namespace sparse_ext::cpu

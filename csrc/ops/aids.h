@@ -1,0 +1,33 @@
+// What lets a product read less, or launch less, once a pattern is used again. Each is made when it
+// is asked for the second time, so a pattern that is used once pays for none.
+#pragma once
+
+#include <mutex>
+
+#include "ops/device.h"
+
+namespace sparse_ext {
+
+class Aids {
+ public:
+  // A bound on the entries of a line, which is exact once it has arrived. The host does not wait.
+  int64_t longest_line(const Device& device, const SpmmTask& task);
+  // These are as SpmmTask describes them, or undefined.
+  Tensor short_plain(const Device& device, const Compressed& pattern);
+  Tensor bitmap(const Device& device, const Compressed& pattern, int64_t words);
+
+ private:
+  struct Aid {
+    std::optional<int64_t> asked_width;  // Formats of several widths may share the indices.
+    Tensor tensor;
+  };
+
+  Tensor get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make);
+
+  std::mutex mutex_;
+  Aid sizes_;
+  Aid short_plain_;
+  Aid bitmap_;
+};
+
+}  // namespace sparse_ext
