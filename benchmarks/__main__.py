@@ -6,11 +6,11 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import compute_rows, gpu_rows, measure, reports  # noqa: F401
-from .crossover import crossover
+from . import compute_rows, gpu_rows, layer_rows, measure, reports, solver_rows  # noqa: F401
+from .sweep import sweep
 from .workload import GPU_ROWS, ROWS, Setting
 
-TABLES = ("peers", "overhead", "scaling", "crossover")
+TABLES = ("peers", "overhead", "scaling", "sweep")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("rows", nargs="*", help="only the rows whose names contain one of these")
@@ -60,7 +60,7 @@ if "overhead" in tables:
     reports.overhead(setting)
 if "scaling" in tables:
     reports.scaling(rows, setting, options.rounds)
-if "crossover" in tables:
-    curves = crossover(setting, options.rounds)
+if "sweep" in tables:
+    maps = sweep(setting, options.rounds)
     if options.plots:
-        plots.draw_crossover(curves, options.plots / "crossover.png")
+        plots.draw_sweep(maps, options.plots / "sweep.png")

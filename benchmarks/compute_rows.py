@@ -66,7 +66,7 @@ def torch_forms(setting, dense, block):
     return forms
 
 
-@row("CSR product", 1.7, block=1)
+@row("CSR product", 2.2, block=1)
 @row("BSR product, 32x32", 3.5, block=32)
 @row("BSR product, 16x16", 3.5, block=16)
 def product(setting, block):
@@ -84,7 +84,7 @@ def product(setting, block):
     )
 
 
-@row("CSR masked product", 1.5)
+@row("CSR masked product", 2)
 def masked_product(setting):
     dense, r, note = weights(setting, 1)
     x, y = inputs.randn(setting, len(dense), 2048, 256), inputs.randn(setting, len(dense), 256, 512)

@@ -1,30 +1,40 @@
 """The pictures in docs/performance.md."""
 
 import matplotlib.pyplot as plt
+from matplotlib.colors import LogNorm
 
-from .crossover import DENSITIES
+from .sweep import BLOCKS, PERCENTS, SHAPES, TOKENS
 
 
-def draw_crossover(curves, path):
-    figure, axes = plt.subplots(figsize=(6.5, 4), layout="constrained")
-    for block, curve in curves.items():
-        axes.loglog(
-            [100 * d for d in DENSITIES],
-            curve,
-            marker=".",
-            label=f"{block}x{block}" if block > 1 else "CSR",
-        )
-    axes.axhline(1, color="black", linewidth=1)
-    axes.set(xlabel="density (%)", ylabel="times faster than dense bmm")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3, which="both")
-    axes.legend()
-    figure.savefig(path, dpi=100)
+def draw_sweep(maps, path):
+    figure, grid = plt.subplots(
+        len(SHAPES), len(BLOCKS), figsize=(11, 9), sharex=True, sharey=True, layout="constrained"
+    )
+    for (shape, block), ratios in maps.items():
+        axes = grid[SHAPES.index(shape), BLOCKS.index(block)]
+        axes.imshow(ratios, cmap="RdBu", norm=LogNorm(1 / 16, 16), aspect="auto")
+        for row, line in enumerate(ratios):
+            for column, ratio in enumerate(line):
+                color = "black" if 0.2 < ratio < 5 else "white"
+                axes.text(
+                    column,
+                    row,
+                    f"{ratio:.{int(ratio < 9.95)}f}",
+                    ha="center",
+                    va="center",
+                    color=color,
+                )
+        axes.set_title("{} x {}, blocks of {}x{}".format(*shape, *block), fontsize=10)
+        axes.set_xticks(range(len(TOKENS)), TOKENS)
+        axes.set_yticks(range(len(PERCENTS)), [f"{percent}%" for percent in PERCENTS])
+    figure.suptitle("Times faster than the fastest dense layer")
+    figure.supxlabel("tokens")
+    figure.supylabel("sparsity")
+    figure.savefig(path, dpi=85)
 
 
 def draw_ratios(ratios, path):
-    figure, axes = plt.subplots(figsize=(7.5, 6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, len(ratios) / 4), layout="constrained")
     measured, targets = zip(*ratios.values(), strict=True)
     axes.barh(list(ratios), measured, label="measured")
     axes.scatter(targets, list(ratios), color="black", marker="|", s=150, label="target")

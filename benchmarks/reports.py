@@ -73,9 +73,8 @@ def against_peers(rows, setting, rounds):
         workload = build(row, setting)
         result = workload.ours.run(*workload.ours.prepare())
         peers, notes = working_peers(workload, result)
-        times = measure.medians(
-            {"ours": workload.ours, **peers, **workload.beside}, setting.device, rounds
-        )
+        times = measure.medians({"ours": workload.ours, **peers}, setting.device, rounds)
+        times |= measure.medians(workload.beside, setting.device, rounds)
         ranked = sorted(peers, key=times.get)
         ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
         ratios[row.name] = ratio, row.target
@@ -83,8 +82,8 @@ def against_peers(rows, setting, rounds):
         print_line(
             row.name,
             f"{times['ours'] * per_ms:.2f}",
-            "; ".join(f"{name} {times[name] * per_ms:.1f}" for name in ranked),
-            f"{ratio:.1f}" + (" (short)" if ratio < row.target else ""),
+            "; ".join(f"{name} {times[name] * per_ms:.2f}" for name in ranked),
+            f"{ratio:.{1 if ratio >= 3 else 2}f}" + (" (short)" if ratio < row.target else ""),
             f"{row.target:g}",
             limit_of(workload, result, times["ours"], setting),
             "; ".join(filter(None, [*notes, workload.note])),
