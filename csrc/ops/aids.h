@@ -2,6 +2,8 @@
 // is asked for the second time, so a pattern that is used once pays for none.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <mutex>
 
 #include "ops/device.h"
