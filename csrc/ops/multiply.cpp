@@ -105,7 +105,8 @@ class Multiplication {
     if (shortcuts == nullptr || !format_.is_column_major() ||
         format_.block_rows * format_.block_columns > 1 || regrouping_.summed() > 1 ||
         task.element > Element::BFloat16 || dense_.is_neg() ||
-        out_.numel() != format_.matrices() * format_.rows()) {
+        out_.numel() != format_.matrices() * format_.rows() ||
+        is_hypersparse(out_.numel(), pattern_.nse())) {
       return false;
     }
     const Tensor operand = aligned(dense_);
