@@ -140,6 +140,16 @@ def test_no_hidden_change_crashes_these_kernels(density, tokens, calls):
     assert refusals > 0
 
 
+@pytest.mark.parametrize("index", [-1, 0, 256])
+@pytest.mark.parametrize("layout", [CSR, CSC], ids=str)
+@pytest.mark.parametrize("density", [0.1, 0.9])
+def test_one_vector_refuses_bad_indices(layout, density, index):
+    s = Case(layout, (256, 256), dtype=torch.float32, density=density).build()
+    oracle.arrays_of(s)[1][-1] = index
+    with pytest.raises(RuntimeError, match="matmul: plain_indices must be"):
+        tse.matmul(s, torch.ones(256))
+
+
 @pytest.mark.parametrize("density", [0.02, 0.1, 0.3, 0.6])
 def test_the_memory_that_a_pattern_keeps(density):
     s = weight((256, 1024), density)

@@ -34,23 +34,35 @@ bool suits_dots(const SpmmTask& task) {
          task.columns < (task.block_rows > 2 ? 2 * lanes : lanes);
 }
 
-// `flags` has a byte for each bit of a line.
+// `flags` has a byte for each bit of a line. Everything is checked on the way, which costs nothing
+// beside the loads.
 void write_bits(const Compressed& pattern, Range lines, int64_t words, uint8_t* flags,
                 uint64_t* bits) {
-  const auto write = [&](const auto* plain) {
-    for (int64_t line = lines.begin; line < lines.end; ++line, bits += words) {
-      std::fill_n(flags, words * kWordBits, 0);
-      std::fill_n(bits, words, 0);
-      for (int64_t entry = pattern.offsets[line], end = pattern.offsets[line + 1]; entry < end;
-           ++entry) {
-        flags[plain[entry]] = 1;
+  const auto write_flags = [flags, width = pattern.width](const auto* plain, Range entries) {
+    int64_t previous = -1;
+#pragma GCC unroll 4
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+      const int64_t index = plain[entry];
+      if (index <= previous || index >= width) {
+        return false;
       }
-      simd::routines().mark_nonzero(reinterpret_cast<const char*>(flags), words * kWordBits, 1,
-                                    ~uint64_t{0}, bits);
+      flags[previous = index] = 1;
     }
+    return true;
   };
-  pattern.plain.wide ? write(static_cast<const int64_t*>(pattern.plain.data))
-                     : write(static_cast<const int32_t*>(pattern.plain.data));
+  check_offsets(pattern, lines);
+  for (int64_t line = lines.begin; line < lines.end; ++line, bits += words) {
+    const Range entries{pattern.offsets[line], pattern.offsets[line + 1]};
+    std::fill_n(flags, words * kWordBits, 0);
+    std::fill_n(bits, words, 0);
+    if (!(pattern.plain.wide
+              ? write_flags(static_cast<const int64_t*>(pattern.plain.data), entries)
+              : write_flags(static_cast<const int32_t*>(pattern.plain.data), entries))) {
+      check_lines(pattern, {line, line + 1}, Check::All);  // Words the error.
+    }
+    simd::routines().mark_nonzero(reinterpret_cast<const char*>(flags), words * kWordBits, 1,
+                                  ~uint64_t{0}, bits);
+  }
 }
 
 // One thread's part.
@@ -179,7 +191,6 @@ class VectorWorker {
     if (task_.bitmap != nullptr) {
       return task_.bitmap + lines.begin * words_;
     }
-    check_lines(pattern_, lines, task_.check);
     write_bits(pattern_, lines, words_, flags_.reserve(length_),
                bits_.reserve(kStripRows * words_));
     return bits_.data();
@@ -246,7 +257,6 @@ int64_t bitmap_words(const SpmmTask& task) {
 
 void write_bitmap(Stream, const Compressed& pattern, int64_t words, uint64_t* bitmap) {
   parallel_ranges(pattern.all_lines(), words * kWordBits / 2, [&](int64_t begin, int64_t end) {
-    check_lines(pattern, {begin, end}, Check::Bounds);
     write_bits(pattern, {begin, end}, words, Scratch<uint8_t>(words * kWordBits).data(),
                bitmap + begin * words);
   });
