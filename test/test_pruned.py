@@ -79,6 +79,16 @@ def test_a_layer_that_is_shared_among_threads(dtype, block, tokens):
     oracle.assert_product(dense_of(s.with_values(values_grad)).to(dtype), exact, size, tokens)
 
 
+@pytest.mark.parametrize("dtype", [*HALF_AND_FULL, torch.complex64], ids=str)
+@pytest.mark.parametrize("block", [(4, 4), (16, 16), (1, 16), (7, 3)], ids=str)
+def test_blocks_against_a_panel_that_outgrows_the_cache(dtype, block):
+    s = weight((336, 4032), 0.3, dtype, block)
+    for layout in (BSR, BSC):
+        other = tse.to_ragged(s, layout, block)
+        check_matmul(other, random_values((4032, 75), dtype), True)
+        check_matmul(other.mT, random_values((75, 4032), dtype), False)
+
+
 @pytest.mark.parametrize("dtype", [*HALF_AND_FULL, torch.float16], ids=str)
 @pytest.mark.parametrize("depth", [32, 41, 90, 200])
 def test_the_masked_product_by_panels(dtype, depth):

@@ -96,17 +96,20 @@ void narrow_run(const T* from, Stored* to, int64_t count) {
 }
 
 // How many columns of blocks the lines take together, each with `row_bytes` for each of its own
-// columns: as many as the L1 cache holds, or more if a line would have too few entries in them.
-// INT64_MAX if the L2 cache would not hold those either.
-inline int64_t run_length(const Compressed& pattern, int64_t block_columns, int64_t row_bytes) {
+// columns: as many as the L1 cache holds, or else half the L2 cache, or more if a line would have
+// too few entries in them. INT64_MAX if the L2 cache would not hold those either.
+inline int64_t run_length(const Compressed& pattern, int64_t block_columns, int64_t row_bytes,
+                          bool is_for_l1 = true) {
   constexpr double kL1Bytes = 24 * 1024;
   constexpr double kL2Bytes = 256 * 1024;
-  constexpr double kFewestTerms = 12;
+  const double fewest_terms = is_for_l1 ? 12 : 256;
   const auto bytes = static_cast<double>(block_columns * row_bytes);
   const auto width = static_cast<double>(pattern.width);
   const double terms =
       static_cast<double>(pattern.nse * block_columns) / static_cast<double>(pattern.all_lines());
-  const double runs = std::floor(smaller(terms / kFewestTerms, width * bytes / kL1Bytes + 0.8));
+  const double runs =
+      std::floor(smaller(terms / fewest_terms, is_for_l1 ? width * bytes / kL1Bytes + 0.8
+                                                         : width * bytes / kL2Bytes * 2 - 0.5));
   const double run = std::ceil(width / larger(runs, 1.0));
   return run * bytes > kL2Bytes ? INT64_MAX : static_cast<int64_t>(run);
 }

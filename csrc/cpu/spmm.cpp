@@ -116,7 +116,8 @@ class Multiplier {
         task_.block_rows > 1 ? usual_width : larger(usual_width, simd::kWideVectors * lanes),
         task_.columns);
     panel_stride_ = panel_width_ == 1 ? 1 : round_up(panel_width_, lanes);
-    run_ = run_length(pattern_, task_.block_columns, panel_stride_ * sizeof(T));
+    run_ = run_length(pattern_, task_.block_columns, panel_stride_ * sizeof(T),
+                      /*is_for_l1=*/task_.block_rows == 1);
     if (run_ == INT64_MAX &&
         task_.block_rows == 1) {  // Rows come from memory, best in long pieces.
       panel_width_ = smaller(2 * usual_width, task_.columns);
@@ -254,7 +255,9 @@ class Multiplier {
     if (product_for(0, 0, panel_width_).is_by_a_vector()) {
       return 1 + kEntries / (1 + pattern_.nse / pattern_.all_lines());
     }
-    return ceil_div(writes_in_place || task_.block_rows == 1 ? simd::kMostLines : kStripRows,
+    return ceil_div(writes_in_place || task_.block_rows == 1 || run_ < pattern_.width
+                        ? simd::kMostLines
+                        : kStripRows,
                     task_.block_rows);
   }
 

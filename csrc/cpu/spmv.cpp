@@ -251,7 +251,7 @@ int64_t bitmap_words(const SpmmTask& task) {
   const double spreading = lanes == 4 ? 8 : 1.6;
   const double by_bitmap =
       spreading * static_cast<double>(ceil_div(task.columns, simd::kVectorsAtOnce)) + 0.8 * columns;
-  const double by_index = task.columns == 1 ? 1.6 : 1.2 + std::ceil(columns / lanes);
+  const double by_index = task.columns == 1 ? 1.15 : 1.2 + std::ceil(columns / lanes);
   return by_bitmap / lanes < by_index * density ? words : 0;
 }
 

@@ -41,9 +41,16 @@ SPARSE_HD void for_each_strip(int64_t rows, const Tiles& tiles) {
   }
 }
 
+// The entries of each line that are taken now.
+struct Run {
+  Range entries[kMostLines];
+  bool is_first;
+};
+
 template <class T, int kVectors, class Lanes>
 struct BlockTiles {
   const LineProduct<T>& p;
+  const Run& run;
   int64_t line;
   int64_t column;
   Lanes lanes;
@@ -51,8 +58,7 @@ struct BlockTiles {
   template <int kRows>
   __attribute__((noinline)) void strip(int64_t row) const {
     Sums<T, kRows, kVectors> sums;
-    const int64_t begin = p.offsets[line];
-    const int64_t end = end_of_line(p, line, begin);
+    const auto [begin, end] = run.entries[line - p.begin];
     const T* first_block = p.block.data;
     const int64_t row_stride = p.block.row_stride;
     const int64_t column_stride = p.block.column_stride;
@@ -65,6 +71,9 @@ struct BlockTiles {
       for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
         prefetch(out + i * p.out_stride, byte);
       }
+    }
+    if (!run.is_first) {
+      sums.load(out, p.out_stride, lanes);
     }
     const auto block_of = [&](int64_t entry) {
       return first_block +
@@ -84,46 +93,74 @@ struct BlockTiles {
   }
 };
 
-template <class T>
-bool is_one_row_high(const LineProduct<T>& p) {
-  return p.block_rows == 1 && p.order.data == nullptr;
-}
-
-template <class T, int kVectors, class Lanes>
-void multiply_columns(const LineProduct<T>& p, int64_t column, Lanes lanes) {
-  if (p.short_plain != nullptr) {
-    multiply_elements<T, kVectors, true>(p, p.short_plain, column, lanes);
-  } else if (p.block_rows * p.block_columns == 1) {
-    multiply_elements<T, kVectors, true>(p, p.plain, column, lanes);
-  } else if (is_one_row_high(p)) {
-    multiply_elements<T, kVectors, false>(p, p.plain, column, lanes);
-  } else if constexpr (kVectors <= kTileVectors) {
-    for (int64_t line = p.begin; line < p.end; ++line) {
-      for_each_strip(p.block_rows, BlockTiles<T, kVectors, Lanes>{p, line, column, lanes});
-    }
-  }
-}
-
-// Covers the columns from `column` on with the widest tiles that fit, then with narrower ones.
-template <class T, int kVectors>
-void multiply_from(const LineProduct<T>& p, int64_t column) {
+// Calls f.operator()<vectors>(column, lanes) over the columns from `column` on: with the widest
+// tiles that fit, then with narrower ones.
+template <class T, int kVectors, class F>
+void cover_columns(int64_t column, int64_t columns, const F& f) {
   constexpr int64_t kWidth = int64_t{kVectors} * kLanes<T>;
-  for (; column + kWidth <= p.columns; column += kWidth) {
-    multiply_columns<T, kVectors>(p, column, AllLanes<T>{});
+  for (; column + kWidth <= columns; column += kWidth) {
+    f.template operator()<kVectors>(column, AllLanes<T>{});
   }
   if constexpr (kVectors > 1) {
-    multiply_from<T, kVectors / 2>(p, column);
-  } else if (column < p.columns) {
-    multiply_columns<T, 1>(p, column, FirstLanes<T>(p.columns - column));
+    cover_columns<T, kVectors / 2>(column, columns, f);
+  } else if (column < columns) {
+    f.template operator()<1>(column, FirstLanes<T>(columns - column));
+  }
+}
+
+template <class T>
+struct RowColumns {
+  const LineProduct<T>& p;
+
+  template <int kVectors, class Lanes>
+  void operator()(int64_t column, Lanes lanes) const {
+    if (p.short_plain != nullptr) {
+      multiply_elements<T, kVectors, true>(p, p.short_plain, column, lanes);
+    } else if (p.block_columns == 1) {
+      multiply_elements<T, kVectors, true>(p, p.plain, column, lanes);
+    } else {
+      multiply_elements<T, kVectors, false>(p, p.plain, column, lanes);
+    }
+  }
+};
+
+template <class T>
+struct BlockColumns {
+  const LineProduct<T>& p;
+  const Run& run;
+
+  template <int kVectors, class Lanes>
+  void operator()(int64_t column, Lanes lanes) const {
+    for (int64_t line = p.begin; line < p.end; ++line) {
+      for_each_strip(p.block_rows, BlockTiles<T, kVectors, Lanes>{p, run, line, column, lanes});
+    }
+  }
+};
+
+// The lines take the dense rows a run at a time, which then stays in the L2 cache.
+template <class T>
+void multiply_blocks(const LineProduct<T>& p) {
+  Run run;
+  for (int64_t first = 0; first < p.width; first += smaller(p.run, p.width)) {
+    run.is_first = first == 0;
+    for (int64_t line = p.begin; line < p.end; ++line) {
+      Range& entries = run.entries[line - p.begin];
+      const int64_t end = end_of_line(p, line, p.offsets[line]);
+      entries.begin = run.is_first ? p.offsets[line] : entries.end;
+      entries.end = p.run >= p.width - first
+                        ? end
+                        : first_at_least(p.plain, entries.begin, end, first + p.run);
+    }
+    cover_columns<T, kTileVectors>(0, p.columns, BlockColumns<T>{p, run});
   }
 }
 
 template <class T>
 void multiply_lines(const LineProduct<T>& p) {
-  if (!is_one_row_high(p)) {
-    multiply_from<T, kTileVectors>(p, 0);
+  if (p.block_rows > 1 || p.order.data != nullptr) {
+    multiply_blocks(p);
   } else if (!p.is_by_a_vector()) {
-    multiply_from<T, kWideVectors>(p, 0);
+    cover_columns<T, kWideVectors>(0, p.columns, RowColumns<T>{p});
   } else if (p.short_plain != nullptr) {
     multiply_vector(p, p.short_plain);
   } else if (p.plain.wide) {
