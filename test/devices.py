@@ -65,9 +65,9 @@ def using(name):
             yield
     finally:
         _substitute(None)
-    # Also one that the caller took for the error that it expected.
-    if name == "emulated" and (violations := emulation().emulation_violations()):
-        raise AssertionError(violations.decode())
+        # Also one that the caller took for the error that it expected.
+        if name == "emulated" and (violations := emulation().emulation_violations()):
+            raise AssertionError(violations.decode())
 
 
 def error_start(name, function=r"\S+"):

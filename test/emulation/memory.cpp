@@ -16,6 +16,7 @@ void Memory::start_grid(const Kernel& kernel, const Grid& grid) {
   bytes_read_.resize(grid.threads);
   global_history_.clear();
   clock.start_grid();
+  race.clear();
 }
 
 void Memory::start_block() {

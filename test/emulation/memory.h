@@ -32,6 +32,8 @@ class Memory {
 
   Clock clock;
   Traffic traffic;
+  // It counts only if the grid ends. Bad indices may make threads meet before one of them asserts.
+  std::string race;
 
  private:
   struct Copy {
@@ -52,8 +54,8 @@ class Memory {
   std::vector<char> local_;
   std::vector<Copies> copies_;
   std::vector<int64_t> bytes_read_;
-  History global_history_{"global", clock};
-  History shared_history_{"shared", clock};
+  History global_history_{"global", clock, race};
+  History shared_history_{"shared", clock, race};
 };
 
 extern Memory memory;

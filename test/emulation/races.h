@@ -72,7 +72,9 @@ class Clock {
 // Each byte's last write, and its reads since.
 class History {
  public:
-  History(const char* memory, const Clock& clock) : memory_(memory), clock_(clock) {}
+  // The first race is described in `race`.
+  History(const char* memory, const Clock& clock, std::string& race)
+      : memory_(memory), clock_(clock), race_(race) {}
 
   void clear() {
     pages_.clear();
@@ -123,14 +125,13 @@ class History {
   };
 
   void check(Clock::Stamp earlier, Clock::Stamp now) const {
-    if (!clock_.precedes(earlier, now.thread)) {
+    if (!clock_.precedes(earlier, now.thread) && race_.empty()) {
       const auto verb = [](Clock::Stamp stamp) {
         return "thread " + std::to_string(stamp.thread) +
                (stamp.access == Access::Read ? " reads" : " writes");
       };
-      throw Violation(std::string("a race in ") + memory_ + " memory: " + verb(now) + " what " +
-                      verb(earlier) +
-                      (clock_.is_of_another_block(earlier) ? " in another block" : ""));
+      race_ = std::string("a race in ") + memory_ + " memory: " + verb(now) + " what " +
+              verb(earlier) + (clock_.is_of_another_block(earlier) ? " in another block" : "");
     }
   }
 
@@ -164,6 +165,7 @@ class History {
 
   const char* memory_;
   const Clock& clock_;
+  std::string& race_;
   std::unordered_map<uint64_t, Page> pages_;
   uint64_t last_number_ = 0;
   Page* last_page_ = nullptr;

@@ -130,7 +130,11 @@ class RunningWarp {
         }
         const Mask going = flow == Flow::Next ? step.active : complete(step);
         if (going != 0) {
+          const bool had_no_race = memory.race.empty();
           execute({*kernel_, instruction, warp_, going});
+          if (had_no_race && !memory.race.empty()) {
+            memory.race += ", at " + instruction.text;
+          }
         }
         if (going != step.active) {
           const Mask leaving = step.active & ~going;
@@ -211,6 +215,9 @@ void run_grid(const Kernel& kernel, const Grid& grid, int64_t seed) {
       warps[index].start(kernel, grid, block, static_cast<int>(index) * kLanes);
     }
     run_block(order);
+  }
+  if (!memory.race.empty()) {
+    throw Violation(memory.race);
   }
 }
 
