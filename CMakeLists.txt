@@ -26,10 +26,13 @@ target_include_directories(
   PRIVATE csrc
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-# Reading these headers is most of the time that an operator's file takes. Kernels do not need them.
-target_precompile_headers(sparse_ext PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <torch/library.h>)
-file(GLOB_RECURSE cpu_kernels csrc/cpu/*.cpp)
-set_source_files_properties(${cpu_kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+# Each folder that uses tensors is compiled as one file, which takes a fifth of the time.
+file(STRINGS build_support/unity_folders.txt unity_folders)
+foreach(folder ${unity_folders})
+  file(GLOB members csrc/${folder}/*.cpp)
+  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(sparse_ext PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_link_libraries(sparse_ext PUBLIC sparse_ext::libtorch)
 target_link_options(sparse_ext PRIVATE -fopenmp)
 # torch's folder is named outright, because CMake omits a link path inside the source tree (.venv).

@@ -29,6 +29,20 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(f"csrc/**/{pattern}"))
 
 
+def host_sources() -> list[str]:
+    """Each folder that uses tensors is compiled as one file, which takes a fifth of the time."""
+    apart = sources("*.cpp")
+    for folder in flags("unity_folders.txt"):
+        members = [name for name in apart if name.startswith(f"csrc/{folder}/")]
+        text = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in members)
+        whole = ROOT / "build" / "csrc" / f"{folder}.cpp"
+        if not whole.exists() or whole.read_text() != text:
+            whole.parent.mkdir(parents=True, exist_ok=True)
+            whole.write_text(text)
+        apart = [str(whole.relative_to(ROOT)), *(name for name in apart if name not in members)]
+    return apart
+
+
 def flags(name: str) -> list[str]:
     return (ROOT / "build_support" / name).read_text().split()
 
@@ -61,7 +75,7 @@ if os.environ.get("SPARSE_EXT_FORBID_SPILLS") == "1":
 
 extension = (CUDAExtension if CUDA.version else CppExtension)(
     "torch_sparse_ext._C",
-    sources("*.cpp") + (sources("*.cu") if CUDA.version else []),
+    host_sources() + (sources("*.cu") if CUDA.version else []),
     include_dirs=[str(ROOT / "csrc"), str(ROOT / "csrc" / "include")],
     define_macros=[("SPARSE_EXT_WITH_CUDA", None)] if CUDA.version else [],
     extra_compile_args={"cxx": flags("cxx_flags.txt"), "nvcc": NVCC_FLAGS},
