@@ -1,5 +1,7 @@
 #include "ops/aids.h"
 
+#include "ops/pattern.h"
+
 namespace sparse_ext {
 
 Tensor Aids::get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make) {
@@ -21,10 +23,8 @@ Tensor Aids::get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make) {
 
 int64_t Aids::longest_line(const Device& device, const SpmmTask& task) {
   const Tensor sizes = get(sizes_, 0, [&] {
-    const Tensor on_device = device.zeros({2});
-    device.run(device.kernels().patterns.measure, task.pattern.offsets, task.pattern.all_lines(), 1,
-               on_device.mutable_data_ptr<int64_t>());
-    return device.send_to_host(on_device);
+    return device.send_to_host(
+        sizes_on_device(device, task.pattern.offsets, task.pattern.all_lines(), 1));
   });
   const int64_t longest =
       sizes.defined() ? __atomic_load_n(sizes.const_data_ptr<int64_t>() + 1, __ATOMIC_RELAXED) : -1;

@@ -83,9 +83,10 @@ Element element_of(ScalarType dtype) {
   }
 }
 
-bool allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
+bool Device::allows_tf32(Element element) const {
+  return element == Element::Float && kernels().shortcuts == nullptr &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
 }
 
 Stream current_stream(c10::Device device) {

@@ -17,9 +17,6 @@ const Backend* cuda_backend();
 
 Element element_of(ScalarType dtype);
 
-// Whether torch's setting lets CUDA products round float32 operands to TF32.
-bool allows_tf32();
-
 // Null where there are no streams, or no kernels.
 Stream current_stream(c10::Device device);
 
@@ -30,6 +27,8 @@ class Device {
 
   const Kernels& kernels() const { return *backend_.kernels; }
   bool faults_are_fatal() const { return backend_.faults_are_fatal; }
+  // Whether torch's setting lets products round such operands to TF32.
+  bool allows_tf32(Element element) const;
   Stream stream() const { return stream_; }
   bool is_capturing() const {
     return backend_.is_capturing != nullptr && backend_.is_capturing(stream_);

@@ -58,11 +58,18 @@ class Multiplication {
                   .block_rows = format_.block_rows,
                   .block_columns = format_.block_columns,
                   .scale = scale,
-                  .allows_tf32 = element == Element::Float && allows_tf32(),
+                  .allows_tf32 = device_.allows_tf32(element),
                   .bias = bias_.defined() ? bias_.const_data_ptr() : nullptr};
-    if (multiply_with_no_transpose(task)) {
-      return;
+    if (!multiply_with_no_transpose(task)) {
+      multiply_by_lines(task);
     }
+    if (task.check == Check::All) {
+      pattern_.note_valid();
+    }
+  }
+
+ private:
+  void multiply_by_lines(SpmmTask& task) {
     const bool is_mostly_unread = ColumnOperand::is_mostly_unread(dense_, format_, pattern_.nse());
     const bool gathers =
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
@@ -89,12 +96,8 @@ class Multiplication {
       take_batch_as_columns();
     }
     launch(task);
-    if (task.check == Check::All) {
-      pattern_.note_valid();
-    }
   }
 
- private:
   int64_t pattern_size(int64_t dim) const {
     return dim < copy_dims_ ? 1 : format_.shape[dim - copy_dims_];
   }
@@ -113,9 +116,6 @@ class Multiplication {
     task.check = pattern_.pending_check();
     address(task, operand, out_);
     device_.run(shortcuts->multiply_transposed, task);
-    if (task.check == Check::All) {
-      pattern_.note_valid();
-    }
     return true;
   }
 
@@ -206,13 +206,9 @@ class Multiplication {
     add_bias(whole, bias_);
   }
 
-  void launch(SpmmTask& task) const {
+  // Gives the task what its kernel asks for. The result keeps that alive.
+  std::array<Tensor, 3> provide_for(SpmmTask& task) const {
     const ComputeKernels& kernels = device_.kernels().compute;
-    const Tensor operand = as_kernels_want(device_, format_, dense_);
-    const Tensor result = wanted_order(device_, format_, out_) == Contiguous::Rows
-                              ? device_.empty(out_.sizes(), out_.scalar_type())
-                              : out_;
-    address(task, operand, result);
     SpmmNeeds needs = kernels.spmm_needs(task);
     if (aids_ != nullptr && needs.scratch_bytes > 0) {  // For lines that may turn out to be short.
       task.longest_line = aids_->longest_line(device_, task);
@@ -227,13 +223,20 @@ class Multiplication {
     const Tensor bitmap = has_aids && needs.bitmap_words > 0
                               ? aids_->bitmap(device_, task.pattern, needs.bitmap_words)
                               : Tensor();
-    const auto data_of = [](const Tensor& t) {
-      return t.defined() ? t.mutable_data_ptr() : nullptr;
-    };
-    task.scratch = data_of(scratch);
-    task.short_plain = static_cast<const uint16_t*>(data_of(short_plain));
-    task.bitmap = static_cast<const uint64_t*>(data_of(bitmap));
-    device_.run(kernels.spmm, task);
+    task.scratch = data_of<void>(scratch);
+    task.short_plain = data_of<uint16_t>(short_plain);
+    task.bitmap = data_of<uint64_t>(bitmap);
+    return {scratch, short_plain, bitmap};
+  }
+
+  void launch(SpmmTask& task) const {
+    const Tensor operand = as_kernels_want(device_, format_, dense_);
+    const Tensor result = wanted_order(device_, format_, out_) == Contiguous::Rows
+                              ? device_.empty(out_.sizes(), out_.scalar_type())
+                              : out_;
+    address(task, operand, result);
+    const auto provided = provide_for(task);
+    device_.run(device_.kernels().compute.spmm, task);
     if (!result.is_same(out_)) {
       out_.copy_(result);
     }

@@ -183,6 +183,19 @@ int64_t read_last(const Device& device, const Tensor& offsets) {
   return index_array(last)[0];
 }
 
+Tensor sizes_on_device(const Device& device, IndexArray starts, int64_t matrices,
+                       int64_t per_matrix) {
+  Tensor sizes = device.zeros({2});
+  device.run(device.kernels().patterns.measure, starts, matrices, per_matrix,
+             sizes.mutable_data_ptr<int64_t>());
+  return sizes;
+}
+
+Sizes read_sizes(const Device& device, const Tensor& sizes) {
+  const Tensor on_host = device.read_on_host(sizes);
+  return {on_host.const_data_ptr<int64_t>()[0], on_host.const_data_ptr<int64_t>()[1]};
+}
+
 Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix) {
   if (matrices == 0 || per_matrix == 0) {
     return {0, 0};
@@ -191,11 +204,7 @@ Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int6
     const int64_t total = read_last(device, starts);
     return {total, total};
   }
-  const Tensor sizes = device.zeros({2});
-  device.run(device.kernels().patterns.measure, index_array(starts), matrices, per_matrix,
-             sizes.mutable_data_ptr<int64_t>());
-  const Tensor on_host = device.read_on_host(sizes);
-  return {on_host.const_data_ptr<int64_t>()[0], on_host.const_data_ptr<int64_t>()[1]};
+  return read_sizes(device, sizes_on_device(device, index_array(starts), matrices, per_matrix));
 }
 
 void check_padded_nse(const Format& format, int64_t nse) {

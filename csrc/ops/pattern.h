@@ -31,6 +31,12 @@ inline char* mutable_bytes_of(const Tensor& tensor) {
   return static_cast<char*>(tensor.mutable_data_ptr());
 }
 
+// Null for an undefined tensor.
+template <class T>
+T* data_of(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
+}
+
 // An input pattern. Compressed `indices` are (compressed_indices, plain_indices). COO `indices` are
 // vectors and matrices whose rows are the dimensions; the kernels that read them check them.
 class Pattern {
@@ -96,7 +102,12 @@ struct Sizes {
 // The last of some offsets. The host waits.
 int64_t read_last(const Device& device, const Tensor& offsets);
 
-// Reads the NSEs from starts with `per_matrix` places for each matrix. The host waits.
+// Sizes as two int64s on the device, from starts with `per_matrix` places for each matrix.
+Tensor sizes_on_device(const Device& device, IndexArray starts, int64_t matrices,
+                       int64_t per_matrix);
+// The host waits.
+Sizes read_sizes(const Device& device, const Tensor& sizes);
+// Both of these.
 Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix);
 
 // Checks a padded matrix's NSE against its capacity.

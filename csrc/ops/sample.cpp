@@ -142,7 +142,7 @@ Tensor ops::sample(const Tensor& x, const Tensor& y, at::TensorList indices, Sym
                  .check = pattern.pending_check(),
                  .scale = constant_of("scale", scale, x.scalar_type()),
                  .fill = constant_of("fill", fill, x.scalar_type()),
-                 .allows_tf32 = x.scalar_type() == at::kFloat && allows_tf32()};
+                 .allows_tf32 = device.allows_tf32(element_of(x.scalar_type()))};
   Tensor kept;
   if (keep && keep->defined()) {
     check_copies("keep", device, *keep, copies, format, pattern.nse());

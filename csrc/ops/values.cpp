@@ -47,13 +47,10 @@ struct Move {
 
 MoveTask move_task(const Tensor& in, const Tensor& out, const Tensor& source, const Tensor& target,
                    int64_t row_size) {
-  const auto map = [](const Tensor& t) {
-    return t.defined() ? t.const_data_ptr<int64_t>() : nullptr;
-  };
   MoveTask task{.in = bytes_of(in),
                 .out = mutable_bytes_of(out),
-                .source = map(source),
-                .target = map(target),
+                .source = data_of<int64_t>(source),
+                .target = data_of<int64_t>(target),
                 .count = (source.defined() ? source : target).numel(),
                 .sources = in.numel() / row_size,
                 .targets = out.numel() / row_size,
