@@ -327,8 +327,8 @@ def test_conversion_is_four_launches_and_reads_vectors(emulation, layout, ragged
         (CSR, (2, 24, 4), 1),
         (CSC, (2, 24, 4), 4),
         (BSR, (2, 12, 8), 1),
-        (BSC, (2, 12, 8), 6),
-        (BSR, (2, 24, 4), 6),
+        (BSC, (2, 12, 8), 4),
+        (BSR, (2, 24, 4), 4),
     ],
     ids=str,
 )

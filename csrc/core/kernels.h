@@ -44,10 +44,14 @@ struct KeyKernels {
   void (*reshape_lines)(Stream, const Compressed& in, const Compressed& out);
   // Writes each chunk's number of entries, to be scanned, and entry_before.
   void (*count_entries)(Stream, const SortedKeys&);
-  void (*offsets_from_keys)(Stream, const SortedKeys&, const Compressed& out);
+  // Unless they are null, it also writes `sizes` as measure does, with a search for each matrix.
+  void (*offsets_from_keys)(Stream, const SortedKeys&, const Compressed& out, int64_t* sizes);
   // Writes the indices. When merging, it replaces each key by its unit's place in the values;
   // otherwise it checks that a compressed result's keys rise strictly.
   void (*indices_from_keys)(Stream, const SortedKeys&, const PatternOutput&);
+  // That for a compressed result, and a merge of units that do not repeat, in one launch. The
+  // places go to entry_before. Null where a launch costs nothing.
+  void (*place_units)(Stream, const SortedKeys&, const Compressed& out, const MoveTask&) = nullptr;
 };
 
 struct ValueKernels {

@@ -34,38 +34,60 @@ Tensor keys_of(const Device& device, const Pattern& pattern, const Rearrangement
   return keys;
 }
 
-// Builds the pattern of sorted keys. Merging overwrites them with the target map, and returns the
-// largest NSE of a matrix.
-int64_t pattern_from_keys(const Device& device, const Tensor& keys, const Format& format,
-                          int64_t unit, bool merge, NewPattern& out) {
-  const KeyKernels& kernels = device.kernels().keys;
-  SortedKeys sorted{keys.mutable_data_ptr<int64_t>(), keys.numel(),
-                    Divisor(format.entry_size() / unit), merge};
-  const int64_t chunks = ceil_div(sorted.count, kernels.chunk);
-  Tensor entries_before;
-  Tensor entry_before;
-  if (merge) {
-    entries_before = device.zeros({chunks + 1});
-    entry_before = device.empty({chunks});
-    sorted.entries_before = entries_before.mutable_data_ptr<int64_t>();
-    sorted.entry_before = entry_before.mutable_data_ptr<int64_t>();
-    device.run(kernels.count_entries, sorted);
-    device.inclusive_scan(entries_before);
+// The pattern of sorted keys. The constructor counts its entries, and allocates it.
+class KeyedPattern {
+ public:
+  KeyedPattern(const Device& device, const Tensor& keys, const Format& format, int64_t unit,
+               bool merge, NewPattern& out)
+      : device_(device),
+        kernels_(device.kernels().keys),
+        out_(out),
+        sorted_{keys.mutable_data_ptr<int64_t>(), keys.numel(), Divisor(format.entry_size() / unit),
+                merge} {
+    const int64_t chunks = ceil_div(sorted_.count, kernels_.chunk);
+    if (merge) {
+      entries_before_ = device.zeros({chunks + 1});
+      entry_before_ = device.empty({chunks});
+      sorted_.entries_before = entries_before_.mutable_data_ptr<int64_t>();
+      sorted_.entry_before = entry_before_.mutable_data_ptr<int64_t>();
+      device.run(kernels_.count_entries, sorted_);
+      device.inclusive_scan(entries_before_);
+    }
+    const bool counts = merge && sorted_.count > 0;
+    const Tensor measured = counts && !format.is_coo() && kernels_.place_units != nullptr
+                                ? device.zeros({2})
+                                : Tensor();
+    if (!format.is_coo()) {
+      SPARSE_CHECK(out.compressed.scalar_type() == at::kLong || fits_int32(0, sorted_.count),
+                   "index_dtype int32 cannot count ", sorted_.count, " entries; use int64");
+      device.run(kernels_.offsets_from_keys, sorted_, out.view(), data_of<int64_t>(measured));
+    }
+    sizes = !counts              ? Sizes{sorted_.count, 0}
+            : measured.defined() ? read_sizes(device, measured)
+            : format.is_coo()    ? measure(device, entries_before_, 1, chunks)
+                              : measure(device, out.compressed, format.matrices(), format.lines());
+    out.allocate(sizes.total);
   }
-  if (!format.is_coo()) {
-    SPARSE_CHECK(out.compressed.scalar_type() == at::kLong || fits_int32(0, sorted.count),
-                 "index_dtype int32 cannot count ", sorted.count, " entries; use int64");
-    device.run(kernels.offsets_from_keys, sorted, out.view());
+
+  // Merging overwrites the keys with the target map.
+  void write_indices() const { device_.run(kernels_.indices_from_keys, sorted_, out_.output()); }
+
+  // Returns the target map.
+  Tensor write_indices_and_values(const MoveTask& task) const {
+    device_.run(kernels_.place_units, sorted_, out_.view(), task);
+    return entry_before_;
   }
-  Sizes sizes{sorted.count, 0};
-  if (merge && sorted.count > 0) {
-    sizes = format.is_coo() ? measure(device, entries_before, 1, chunks)
-                            : measure(device, out.compressed, format.matrices(), format.lines());
-  }
-  out.allocate(sizes.total);
-  device.run(kernels.indices_from_keys, sorted, out.output());
-  return sizes.largest;
-}
+
+  Sizes sizes;
+
+ private:
+  const Device& device_;
+  const KeyKernels& kernels_;
+  NewPattern& out_;
+  SortedKeys sorted_;
+  Tensor entries_before_;
+  Tensor entry_before_;
+};
 
 class Rearranger {
  public:
@@ -133,7 +155,15 @@ class Rearranger {
     } else {
       source = device_.sort(keys, bound);
     }
-    largest = pattern_from_keys(device_, keys, move_.to, unit, merge, out);
+    const KeyedPattern keyed(device_, keys, move_.to, unit, merge, out);
+    largest = keyed.sizes.largest;
+    if (device_.kernels().keys.place_units != nullptr && merge && move_.from.coalesced &&
+        !move_.from.is_coo() && !move_.to.is_coo()) {
+      allocate_values();
+      target = keyed.write_indices_and_values(move_task(in_, values, source, {}, unit));
+      return;
+    }
+    keyed.write_indices();
     target = merge ? keys : Tensor();
     keys.reset();
     if (!source.defined() && !target.defined()) {
@@ -242,8 +272,8 @@ std::tuple<Tensor, Tensor> reindex(TensorList indices, SymIntArrayRef format,
     out.allocate(pattern.nse());
     device.run(kernels.reshape_lines, pattern.compressed(), out.view());
   } else {
-    pattern_from_keys(device, keys_of(device, pattern, move, unit), move.to, unit, /*merge=*/false,
-                      out);
+    const Tensor keys = keys_of(device, pattern, move, unit);
+    KeyedPattern(device, keys, move.to, unit, /*merge=*/false, out).write_indices();
   }
   return {out.compressed, out.plain};
 }

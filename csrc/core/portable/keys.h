@@ -131,7 +131,8 @@ SPARSE_HD int64_t entries_before(const SortedKeys& sorted, int64_t i) {
 }
 
 template <class Exec>
-void offsets_from_keys(Stream stream, const SortedKeys& sorted, const Compressed& out) {
+void offsets_from_keys(Stream stream, const SortedKeys& sorted, const Compressed& out,
+                       int64_t* sizes) {
   const int64_t keys_per_line = out.width * sorted.units_per_entry.value();
   Exec::for_each_range(
       stream, out.all_lines() + 1,
@@ -146,6 +147,17 @@ void offsets_from_keys(Stream stream, const SortedKeys& sorted, const Compressed
           }
           offset = i == previous ? offset : entries_before<Exec::kChunk>(sorted, i);
           out.offsets.set(line, offset);
+        }
+        for (int64_t line = sizes == nullptr ? end : round_up(begin, out.lines); line < end;
+             line += out.lines) {
+          if (line == out.all_lines()) {
+            sizes[0] = offset;
+          } else {
+            const int64_t next =
+                first_at_least(sorted.keys, 0, sorted.count, (line + out.lines) * keys_per_line);
+            Exec::atomic_max(sizes + 1,
+                             entries_before<Exec::kChunk>(sorted, next) - out.offsets[line]);
+          }
         }
       },
       /*weight=*/1 + sorted.count / (out.all_lines() + 1));
