@@ -3,6 +3,8 @@
 #include <ATen/Parallel.h>
 #include <sys/mman.h>
 
+#include <fstream>
+
 namespace sparse_ext::cpu {
 
 int threads_for(double cost) {
@@ -19,6 +21,16 @@ void run_on_threads(int threads, void (*body)(const void*, int), const void* con
       body(context, static_cast<int>(thread));
     }
   });
+}
+
+// sysconf would give the sum over a whole socket, of which a core may reach an eighth.
+size_t last_cache_bytes() {
+  static const size_t bytes = [] {
+    size_t kilobytes = 0;
+    std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kilobytes;
+    return kilobytes > 0 ? kilobytes * 1024 : SIZE_MAX;
+  }();
+  return bytes;
 }
 
 // The block comes from plain malloc, which then reuses freed ones as it does for torch's tensors.

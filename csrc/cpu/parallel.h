@@ -95,6 +95,9 @@ void parallel_ranges(int64_t count, int64_t weight, const F& f) {
   });
 }
 
+// Of the largest cache, or more than any has if that is unknown.
+size_t last_cache_bytes();
+
 // From this size on, memory is aligned to huge pages and asks for them: first touch of small pages
 // costs several times more than most kernels.
 constexpr size_t kLargeAllocation = size_t{1} << 21;

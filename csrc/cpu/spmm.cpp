@@ -280,6 +280,9 @@ class Multiplier {
             : 1;
     const bool writes_in_place =
         is_usable_in_place<Stored>(task_.out, task_.columns) && task_.columns % multiple == 0;
+    const bool may_stream =
+        writes_in_place && task_.scale.is_one() && task_.bias == nullptr &&
+        batch_ * pattern_.lines * task_.columns * sizeof(T) > last_cache_bytes();
     const int64_t strip_lines = lines_in_a_strip(writes_in_place);
     for (int64_t batch = piece.batch.begin; batch < piece.batch.end; ++batch) {
       const int64_t first_line = lines_of(batch).begin;
@@ -302,6 +305,7 @@ class Multiplier {
           product.out = writes_in_place ? reinterpret_cast<T*>(out.data)
                                         : worker.strip.reserve(rows * panel_stride_);
           product.out_stride = writes_in_place ? out.row_stride : panel_stride_;
+          product.may_stream = may_stream;
           arithmetic.multiply_lines(product);
           finish_sums<Stored>(task_, product.begin, {product.out, product.out_stride, 1}, rows,
                               columns);

@@ -32,6 +32,9 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
   const int64_t depth = kIsSingle ? 1 : p.block_columns;
   const T* dense = p.dense + column;
   const int64_t lines = p.end - p.begin;
+  const bool streams = p.may_stream && p.run >= p.width && kVectors * kVectorBytes >= 64 &&
+                       std::is_same_v<Lanes, AllLanes<T>> &&
+                       (address_of(p.out + column) | p.out_stride * sizeof(T)) % 64 == 0;
   int64_t cursors[kMostLines + kLinesAhead] = {};
   for (int64_t i = 0; i < lines; ++i) {
     cursors[i] = p.offsets[p.begin + i];
@@ -42,7 +45,7 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
     for (int64_t i = 0; i < lines; ++i) {
       T* out = p.out + i * p.out_stride + column;
       SPARSE_UNROLL
-      for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
+      for (int byte = 0; !streams && byte < kVectors * kVectorBytes; byte += 64) {
         prefetch(out, kLinesAhead * p.out_stride * sizeof(T) + byte);
       }
       Sums<T, 1, kVectors> sums[kParts];
@@ -76,8 +79,15 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       for (int n = kVectors; n < kParts * kVectors; ++n) {
         sums[0].at[0][n % kVectors] += sums[n / kVectors].at[0][n % kVectors];
       }
-      sums[0].store(out, 0, lanes);
+      SPARSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        streams ? stream(out + v * kLanes<T>, sums[0].at[0][v])
+                : lanes.store(out + v * kLanes<T>, sums[0].at[0][v]);
+      }
     }
+  }
+  if (streams) {
+    finish_streaming();
   }
 }
 

@@ -40,6 +40,7 @@ struct LineProduct {
   int64_t columns;
   T* out;  // The first row of line `begin`.
   int64_t out_stride;
+  bool may_stream = false;  // Whether `out` would have left the caches before it is read.
 
   // Its kernel checks the indices' bounds as it goes.
   bool is_by_a_vector() const {

@@ -40,6 +40,25 @@ SPARSE_HD void store(T* to, Vec<T> v) {
   std::memcpy(to, &v, sizeof(v));
 }
 
+// A store of an aligned vector that need not read its cache line first, and leaves it in no cache.
+// Other threads see it after finish_streaming().
+template <class T>
+SPARSE_HD void stream(T* to, Vec<T> v) {
+#if SPARSE_VECTOR_BYTES == 64
+  _mm512_stream_ps(reinterpret_cast<float*>(to), (__m512)v);
+#elif SPARSE_VECTOR_BYTES == 32
+  _mm256_stream_ps(reinterpret_cast<float*>(to), (__m256)v);
+#else
+  store(to, v);
+#endif
+}
+
+SPARSE_HD void finish_streaming() {
+#if SPARSE_VECTOR_BYTES > 16
+  _mm_sfence();
+#endif
+}
+
 template <class T>
 SPARSE_HD Vec<T> splat(T value) {
   if constexpr (kIsComplex<T>) {
