@@ -19,8 +19,11 @@ void place_words(Stream stream, const SortedKeys& sorted, const Compressed& out,
         const Division unit = sorted.units_per_entry.split(sorted.keys[i]);
         const int64_t entry = sorted.entries_before[i + 1] - 1;
         const int64_t place = entry * sorted.units_per_entry.value() + unit.remainder;
-        reinterpret_cast<Word*>(task.out)[place * words + word] =
-            reinterpret_cast<const Word*>(task.in)[task.source[i] * words + word];
+        // Keys repeat only if the indices have changed behind every counter.
+        if (i == 0 || sorted.keys[i - 1] != sorted.keys[i]) {
+          reinterpret_cast<Word*>(task.out)[place * words + word] =
+              reinterpret_cast<const Word*>(task.in)[task.source[i] * words + word];
+        }
         if (word == 0) {
           sorted.entry_before[i] = place;
           if (sorted.entries_before[i] == entry) {
