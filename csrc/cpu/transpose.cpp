@@ -52,7 +52,7 @@ class Transposer {
   void run() const {
     task_.out.offsets.set(task_.out.all_lines(), in_.nse);
     const auto is_large = [&](int64_t matrix) {
-      return first_entry(matrix + 1) - first_entry(matrix) > kCachedEntries;
+      return first_entry(matrix + 1) - first_entry(matrix) > 2 * kCachedEntries;
     };
     parallel_ranges(in_.matrices, in_.nse * kCostPerEntry / in_.matrices + in_.width,
                     [&](int64_t begin, int64_t end) {

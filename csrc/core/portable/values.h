@@ -124,6 +124,22 @@ inline int word_bytes_of(const MoveTask& task) {
   return widest_word(address_of(task.in) | address_of(task.out) | task.row_bytes);
 }
 
+// A merge of single words with no targets, which is a plain gather.
+template <class Exec, class Word>
+void take_words(Stream stream, const MoveTask& task) {
+  const auto* in = reinterpret_cast<const Word*>(task.in);
+  auto* out = reinterpret_cast<Word*>(task.out);
+  static constexpr Word kZero{};
+  Exec::for_each(
+      stream, task.count, SPARSE_LAMBDA(int64_t i) {
+        constexpr int64_t kAhead = 96;
+        prefetch(in, static_cast<uint64_t>(task.source[smaller(i + kAhead, task.count - 1)]) *
+                         sizeof(Word));
+        const int64_t source = source_of(task, i);
+        out[i] = *(source < 0 ? &kZero : in + source);
+      });
+}
+
 template <class Exec>
 void merge(Stream stream, const MoveTask& task) {
   if (task.leaves_gaps) {
@@ -132,6 +148,10 @@ void merge(Stream stream, const MoveTask& task) {
   if constexpr (Exec::kPieceBytes > 0) {
     if (task.row_bytes > word_bytes_of(task)) {
       return merge_pieces<Exec, Exec::kPieceBytes>(stream, task);
+    }
+    if (!task.leaves_gaps && task.target == nullptr && task.source != nullptr) {
+      return with_word(task.row_bytes,
+                       [&](auto word) { take_words<Exec, decltype(word)>(stream, task); });
     }
   }
   with_word(word_bytes_of(task),
