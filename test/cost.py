@@ -4,6 +4,7 @@ Each comes with the megabytes of address space that it may add, which also count
 """
 
 import contextlib
+import functools
 import json
 import re
 import resource
@@ -80,6 +81,45 @@ def huge_and_nearly_empty(kind):
     yield "s @ x", 40, with_backward(tse.matmul, s, x)
     yield "x @ s", 40, with_backward(lambda s, x: tse.matmul(x.mT, s), s, x)
     yield "masked_matmul", 40, with_backward(lambda s, x: tse.masked_matmul(x, x.mT, s), s, x)
+
+
+def huge_arrays(kind):
+    """The offsets take 6.4 MB. A backward pass into a torch tensor needs several copies of them."""
+    side, cap = 200_000, 40 if kind[1] else 64
+    s, other = (scattered((4, side, side), kind) for _ in range(2))
+    x, index = torch.randn(side), torch.randint(side, (side // 10,))
+    operators = {
+        "+": lambda s: tse.add(s, other),
+        "*": lambda s: tse.mul(s, other),
+        "@": lambda s: tse.matmul(s, other),
+        "tril": tse.tril,
+        "diagonal": tse.diagonal,
+        "block_diag": lambda s: tse.block_diag(s, other),
+        "mask": lambda s: tse.to_ragged(s, CSR, mask=other),
+    }
+    for dim in range(3):
+        operators[f"cat {dim}"] = lambda s, dim=dim: tse.cat([s, other], dim)
+        operators[f"index {dim}"] = lambda s, dim=dim: tse.index_select(s, dim, index[:2] % 4)
+        for reduce in (tse.sum, tse.mean, tse.amax):
+            operators[f"{reduce.__name__} {dim}"] = lambda s, f=reduce, dim=dim: f(s, dim)
+    if kind[1]:
+        operators |= {
+            "* broadcast": lambda r: r * other[0],
+            "slices": lambda r: r[1:, 3::2, 5:],
+            "rows": lambda r: r[:, index],
+            "columns": lambda r: r[..., index],
+            "a mask of columns": lambda r: r[..., x > 0],
+            "a row": lambda r: r[:, 7],
+            "filter": lambda r: r.filter(r.coordinates()[0] > 0),
+            "expand": lambda r: r[0].expand(4, side, side),
+            "relu": torch.relu,
+        }
+    for name, function in operators.items():
+        yield name, cap, with_backward(function, s)
+    yield "* strided", cap, with_backward(tse.mul, s, x)
+    for reduce in ("mean", "amax"):
+        function = functools.partial(tse.matmul, reduce=reduce)
+        yield f"{reduce} product", cap, with_backward(function, s, x)
 
 
 def oriented(kind):
@@ -176,6 +216,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         huge_and_nearly_empty,
+        huge_arrays,
         broadcast_operands,
         mostly_unread_operands,
         against_the_layout,

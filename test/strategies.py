@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
+from hypothesis import settings
 from hypothesis import strategies as st
 
 import oracle
@@ -26,6 +28,8 @@ EVERY_DTYPE = [
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
 ]
+
+when_thorough = pytest.mark.skipif(settings().max_examples < 1000, reason="takes a minute")
 
 sizes = st.sampled_from([2, 3, 1, 4, 2, 3, 5, 1, 2, 3, 4, 6, 2, 1, 3, 0])
 index_dtypes = st.sampled_from([torch.int64, torch.int32])
@@ -220,3 +224,39 @@ def with_values(s, values):
     if s.layout == COO:
         return torch.sparse_coo_tensor(*indices, values, s.shape, is_coalesced=s.is_coalesced())
     return torch.sparse_compressed_tensor(*indices, values, s.shape, layout=s.layout)
+
+
+# Those with gradients come twice, since they check more.
+ARITHMETIC = [torch.float64, torch.float64, torch.complex128, *NUMBERS, torch.bool]
+RAGGED_KINDS = KINDS[5:]
+
+
+@st.composite
+def cases_of_shape(draw, shape, dtypes=(torch.float64,), kinds=KINDS, dense_dim=None):
+    layout, ragged = draw(st.sampled_from([k for k in kinds if k[0] == COO or len(shape) >= 2]))
+    most_dense = len(shape) - (0 if layout == COO else 2)
+    if dense_dim is None:
+        dense_dim = draw(st.sampled_from([0, 0, 0, 1, 2]))
+    sparse_dim = len(shape) - min(dense_dim, most_dense)
+    matrix = shape[:sparse_dim][-2:]
+    return Case(
+        layout,
+        tuple(shape[:sparse_dim]),
+        tuple(shape[sparse_dim:]),
+        tuple(draw(st.sampled_from(divisors(n))) for n in matrix) if layout in BLOCKED else None,
+        ragged,
+        coalesced=layout != COO or draw(st.booleans()),
+        dtype=draw(st.sampled_from(dtypes)),
+        index_dtype=draw(index_dtypes),
+        density=draw(st.sampled_from([0.4, 0.15, 0.8, 1.0, 0.0])),
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+@st.composite
+def broadcasting(draw, shape):
+    """A shape that broadcasts against it."""
+    if draw(st.booleans()):
+        return tuple(shape)
+    own = [draw(st.sampled_from([n, 1, 3 if n == 1 else n])) for n in (1, *shape)]
+    return tuple(own[draw(st.integers(0, min(2, len(own)))) :])

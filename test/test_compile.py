@@ -12,7 +12,7 @@ import torch_sparse_ext as tse
 from calls import ComponentCalls, as_leaf, component_names
 from layers import sparse_layer
 from oracle import BSC, BSR, COO, CSC, CSR
-from strategies import every_kind, name_of
+from strategies import every_kind, name_of, when_thorough
 
 pytestmark = pytest.mark.integration
 
@@ -47,6 +47,16 @@ def triplets(r, x):
 
 def batches(r, x):
     return tse.stack([r[1], r[0]]) @ x + tse.softmax(r, 0).to_dense() + tse.softmax(r, 1).to_dense()
+
+
+def arrays(r, x):
+    other = tse.to_ragged(x, CSC, mask=x > 0.5)
+    mixed = (r - other).relu() * x[0, 0] + r[0] * other + r.filter(r.coordinates()[1] > 0)
+    rows = torch.cat([mixed[:, torch.tensor([2, 0, 2])], other.triu()[:, 3:]], 1)
+    plan = tse.TripletPlan((x.detach().view(4, -1)[1:] > 0).long(), SHAPE)
+    product = rows[..., torch.arange(8).flip(0)] @ plan(x.view(4, -1)[0])
+    sums = r.sum(2) + product.amax(1) + mixed.sum(0).mean(0) + other.diagonal()
+    return tse.matmul(product, x, reduce="amax") + sums[..., None]
 
 
 def assert_same_as_eager(compiled, function, case):
@@ -84,6 +94,11 @@ def test_inductor(device, case):
     assert_same_as_eager(torch.compile(everything, fullgraph=True), everything, case)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=when_thorough)])
+def test_the_array_operations(backend):
+    assert_same_as_eager(torch.compile(arrays, backend=backend, fullgraph=True), arrays, RAGGED[3])
+
+
 @pytest.mark.parametrize(
     "multiply", [lambda a, b: a @ b, operator.imatmul, torch.matmul, tse.matmul]
 )
@@ -98,15 +113,30 @@ def test_operands_keep_their_order(multiply, order, mode):
         assert_close(compiled(r, x), torch.matmul(*(r.to_dense(), x + 1)[::order]))
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "eq", "ne", "lt"])
-@pytest.mark.parametrize("order", [1, -1])
-def test_other_binary_operators_are_refused_as_in_eager_mode(name, order):
-    def function(r, x):
-        return getattr(operator, name)(*(r, x)[::order])
+ORDERED = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq"]
+ORDERED += ["ne", "and_", "or_", "xor", "iadd", "isub", "imul", "itruediv", "ipow"]
 
-    for each in (function, torch.compile(function, backend="eager")):
-        with pytest.raises(TypeError):
-            each(RAGGED[0].build(), torch.randn(SHAPE))
+
+@pytest.mark.parametrize("name", ORDERED)
+@pytest.mark.parametrize("order", [1, -1])
+def test_other_binary_operators_are_as_in_eager_mode(name, order):
+    def function(r, x):
+        return getattr(operator, name)(*(r, x + 1)[::order])
+
+    r, x = RAGGED[0].build(), torch.rand(SHAPE)
+    r, x = (r.long(), x.long()) if name in ("and_", "or_", "xor") else (r, x)
+    for other in (x, 1):
+        try:
+            expected = function(r, other)
+        except TypeError:
+            with pytest.raises((TypeError, RuntimeError), match="sparse_ext::"):
+                torch.compile(function, backend="eager")(r, other)
+        else:
+            with torch.device("cpu"):
+                actual = torch.compile(function, backend="eager", fullgraph=True)(r, other)
+            assert type(actual) is type(expected)
+            assert_close(actual.to_dense(), expected.to_dense(), equal_nan=True)
+        torch.compiler.reset()
 
 
 def anything(r, x):
@@ -238,7 +268,7 @@ def test_opcheck_on_every_component_operator():
             r, values = as_leaf(case.build(exact=False))
             x = torch.randn(SHAPE, requires_grad=True)
             loss = (
-                sum(f(r, x) for f in (attention, shapes, conversions, triplets, batches))
+                sum(f(r, x) for f in (attention, shapes, conversions, triplets, batches, arrays))
                 .sin()
                 .sum()
             )

@@ -13,7 +13,7 @@ import torch_sparse_ext as tse
 from calls import as_leaf
 from devices import ROOT
 from oracle import CSR
-from strategies import COMPLEX, EVERY_DTYPE, REAL, every_kind
+from strategies import COMPLEX, EVERY_DTYPE, NUMBERS, REAL, every_kind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -28,8 +28,8 @@ def blocks(page):
 def test_samples(page):
     assert {language for language, _ in blocks(page)} <= {"pycon", "sh"}
     source = "\n".join(code for language, code in blocks(page) if language == "pycon")
-    if "import scipy" in source:
-        pytest.importorskip("scipy")
+    for optional in re.findall(r"(?:import|from) (scipy|matplotlib)", source):
+        pytest.importorskip(optional)
     names = {} if page.name == "README.md" else {"math": math, "torch": torch, "tse": tse}
     samples = doctest.DocTestParser().get_doctest(source, names, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(samples).failed == 0
@@ -70,6 +70,8 @@ def test_every_public_function_has_its_signature():
 SHAPE = (1, 2, 4, 4)
 INTEGER = [t for t in EVERY_DTYPE if not (t.is_floating_point or t.is_complex or t == torch.bool)]
 DTYPES = {"all": EVERY_DTYPE, "float": REAL, "complex": COMPLEX, "integer": INTEGER}
+DTYPES["real"] = [dtype for dtype in NUMBERS if not dtype.is_complex]
+DTYPES |= {"numbers": NUMBERS, "bool": [torch.bool]}
 SUPPORT = {
     name: columns
     for names, *columns in rows_of((ROOT / "docs/reference.md").read_text().split("\n## ")[1])
@@ -92,15 +94,18 @@ def arguments_for(name, subject, dtype):
         "unsqueeze": [0],
         "transpose": [1, 2],
         "matmul": [y],
+        "add": [y],
+        "mul": [y],
+        "index_select": [2, torch.tensor([1, 0])],
     }
-    special = {"masked_matmul": [x, y, subject], "stack": [[subject]]}
+    special = {"masked_matmul": [x, y, subject], "stack": [[subject]], "cat": [[subject]]}
     values = special.get(name, [subject, *rest.get(name, [])])
     return dict(zip(inspect.signature(getattr(tse, name)).parameters, values, strict=False))
 
 
 def works(name, subject, dtype):
     try:
-        getattr(tse, name)(**arguments_for(name, subject, dtype))
+        getattr(tse, name)(*arguments_for(name, subject, dtype).values())
     except (RuntimeError, TypeError) as error:
         assert "sparse_ext::" in str(error)
         return False
@@ -114,7 +119,7 @@ def subjects(kind, dtype):
 
 
 def test_the_table_of_support_is_complete():
-    others = {"RaggedSparse", "build_info", "nn", "from_scipy", "to_scipy"}
+    others = {"RaggedSparse", "build_info", "nn", "TripletPlan", "from_scipy", "to_scipy"}
     assert set(SUPPORT) == set(tse.__all__) - others
 
 
@@ -133,11 +138,11 @@ def test_the_table_of_support_is_true(name):
         leaves = {}
         arguments = arguments_for(name, subject, torch.float64)
         for key, value in arguments.items():
-            if value is subject or key == "matrices":
+            if value is subject or key in ("matrices", "tensors"):
                 leaves[key] = leaf
             elif torch.is_tensor(value) and value.is_floating_point():
                 leaves[key] = value.requires_grad_()
-        out = getattr(tse, name)(**arguments)
+        out = getattr(tse, name)(*arguments.values())
         loss = (out if out.layout == torch.strided else tse.to_dense(out)).square().sum()
         grads = torch.autograd.grad(loss, [*leaves.values()], create_graph=True, allow_unused=True)
         reached = [key for key, grad in zip(leaves, grads, strict=True) if grad is not None]

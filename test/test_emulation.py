@@ -170,6 +170,39 @@ def test_the_host_waits_at_most_once(emulation, case):
     assert {name: count for name, count in waits.items() if count > 1} == {}
 
 
+@pytest.mark.parametrize("case", every_kind((3, 4, 6)), ids=name_of)
+def test_an_array_operation_waits_at_most_once(emulation, case):
+    s, other = case.build(), case.but(seed=1).build()
+    transposed, index = tse.transpose(other, 1, 2), torch.tensor([2, 0, 2])
+    coo = Case(COO, case.shape, coalesced=False).build()
+    calls = {
+        "+": lambda: tse.add(s, other),
+        "*": lambda: tse.mul(s, other),
+        "@": lambda: tse.matmul(s, transposed),
+        "sum": lambda: tse.sum(s, 0),
+        "amax": lambda: tse.amax(s, 0),
+        "tril": lambda: tse.tril(s),
+        "batch": lambda: tse.index_select(s, 0, index),
+        "cat": lambda: tse.cat([s, other, s], 2),
+        "block_diag": lambda: tse.block_diag(s, other),
+    }
+    if case.ragged or case.layout == COO:
+        calls |= {f"index {d}": lambda d=d: tse.index_select(s, d, index) for d in (1, 2)}
+        calls["cat of repeats"] = lambda: tse.cat([s, coo, coo], 1)
+    if case.ragged:
+        one = other[0]
+        calls |= {
+            "broadcast *": lambda: s * one,
+            "slices": lambda: s[1:, ::2, 1:5],
+            "slices and an index": lambda: s[1:, index, 2:],
+            "slices and a mask": lambda: s[index > 0, 1:, 2],
+            "filter": lambda: s.filter(s.coordinates()[0] > 0),
+        }
+    waits = {name: counted(emulation.emulation_host_waits, call) for name, call in calls.items()}
+    assert waits["+"] == 1
+    assert {name: count for name, count in waits.items() if count > 1} == {}
+
+
 def test_stacking_sorted_matrices_of_one_kind_needs_no_wait(emulation):
     x = torch.randn(4, 6).relu()
     for s in (tse.to_ragged(x, BSR, 2), tse.to_sparse_csc(x), tse.to_sparse_coo(x)):

@@ -47,7 +47,7 @@ def test_one_file_holds_them(folder, glob, internals, holder):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("first", ["", "import torch._dynamo"])
-def test_dynamos_table_is_completed_whenever_it_is_imported(first):
+def test_dynamo_is_patched_whenever_it_is_imported(first):
     program = f"""
 import sys, torch
 {first}
@@ -99,7 +99,7 @@ def test_large_results_come_from_our_allocator():
     assert tse.to_dense(tse.to_ragged(torch.eye(1024), CSR)).data_ptr() % 2**21 == 0
 
 
-@pytest.mark.parametrize(("layout", "number"), _private.LAYOUT_NUMBERS.items(), ids=str)
+@pytest.mark.parametrize(("layout", "number"), _private._LAYOUT_NUMBERS.items(), ids=str)
 def test_the_numbers_of_layouts(layout, number):
     blocksize = (1, 1) if "sparse_b" in str(layout) else None
     assert (

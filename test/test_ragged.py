@@ -51,15 +51,6 @@ def test_indexing_the_batch(device, case, data):
     assert len(list(r)) == case.shape[0]
 
 
-def test_bad_subscripts():
-    r = Case(CSR, (2, 3, 3), ragged=True).build()
-    for index in (2, -3, slice(None, None, 2), (0, 1), None):
-        with pytest.raises(IndexError, match="sparse_ext::RaggedSparse"):
-            r[index]
-    with pytest.raises(IndexError, match="with a batch"):
-        r[0][0]
-
-
 @given(cases(min_dims=2).filter(lambda case: len(case.sparse_shape) >= 2), st.data())
 def test_stack(device, case, data):
     densities = data.draw(st.lists(st.sampled_from([0.0, 0.3, 1.0]), min_size=1, max_size=4))
@@ -142,7 +133,7 @@ def test_the_constructor_checks_its_arguments(host_device, changes, detail):
         tse.RaggedSparse(**arguments)
 
 
-@pytest.mark.parametrize("function", [torch.sum, lambda r: tse.masked_matmul(r, r, torch.eye(2))])
+@pytest.mark.parametrize("function", [torch.det, lambda r: tse.masked_matmul(r, r, torch.eye(2))])
 def test_where_only_a_tensor_will_do(function):
     with pytest.raises(TypeError, match="expected a tensor here, got a RaggedSparse"):
         function(tse.to_ragged(torch.eye(2), CSR))
@@ -153,26 +144,17 @@ def test_where_only_a_tensor_will_do(function):
     [
         np.asarray,
         np.array,
-        list,
-        reversed,
-        sum,
         bool,
         float,
         torch.tensor,
         torch.as_tensor,
-        lambda r: r != 0,
         lambda r: 0.0 == r,  # noqa: SIM300
         lambda r: r == r.clone(),
         lambda r: r == torch.eye(2),
         lambda r: torch.eye(2) != r,
         lambda r: np.eye(2) == r,
         lambda r: np.eye(2) + r,
-        lambda r: np.float64(2) * r,
-        lambda r: r > 0,
         lambda r: 1 in r,
-        lambda r: tse.stack([r])[torch.tensor([False])],
-        lambda r: tse.stack([r])[torch.tensor([0])],
-        lambda r: tse.stack([r])[np.array([0])],
         lambda r: tse.stack([r])[np.False_],
         lambda r: tse.stack([r])[False],
     ],
@@ -238,7 +220,7 @@ def test_repr():
     r = tse.to_ragged(torch.tensor([[[0.0, 5], [0, 0]], [[2, 6], [0, 3]]]), BSR, (1, 1))
     assert repr(r) == (
         "RaggedSparse(shape=(2, 2, 2), layout=torch.sparse_bsr, blocksize=(1, 1), nse=[1, 3], "
-        "dtype=torch.float32)"
+        "dtype=torch.float32, entries={(0, 0, 1): 5, (1, 0, 0): 2, (1, 0, 1): 6, (1, 1, 1): 3})"
     )
     assert "total_nse=4, dtype=torch.float32, device='meta'" in repr(r.to("meta"))
 

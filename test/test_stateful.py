@@ -128,6 +128,41 @@ class Machine(RuleBasedStateMachine):
                 source.dense,
             )
 
+    @rule(place=places, other=places, name=st.sampled_from(["add", "mul", "matmul", "cat"]))
+    def combine(self, place, other, name):
+        """Only signs are kept, so that the numbers stay small."""
+        first, second = self.pick(place), self.pick(other)
+        columns = first.dense.shape[-1]
+        a, b = first.sparse, tse.reshape(second.sparse, first.dense.shape)
+        twin = second.dense.reshape(first.dense.shape)
+        if name == "matmul":
+            result = tse.matmul(tse.matmul(a, tse.transpose(b, -1, -2)), a)
+            dense = first.dense @ twin.mT @ first.dense
+        elif name == "cat":
+            index = torch.arange(0, 2 * columns, 2)
+            result = tse.index_select(tse.cat([a, b], -1), -1, index)
+            dense = torch.cat([first.dense, twin], -1)[..., index]
+        else:
+            result, dense = getattr(tse, name)(a, b), getattr(torch, name)(first.dense, twin)
+        oracle.assert_means(result, dense)
+        self.keep(tse.to_ragged(result, CSR).sign(), dense.sign())
+
+    @rule(place=places, how=st.sampled_from(["tril", "reverse", "negate", "whole", "filter"]))
+    def select(self, place, how):
+        source = self.pick(place)
+        s, dense = source.sparse, source.dense
+        oracle.assert_same(tse.sum(s, -2), dense.sum(-2))
+        oracle.assert_same(tse.amax(s, -1), dense.amax(-1))
+        if how == "tril":
+            self.keep(tse.tril(s), dense.tril())
+        elif how == "reverse":
+            self.keep(tse.index_select(s, -2, torch.arange(s.shape[-2]).flip(0)), dense.flip(-2))
+        elif how == "negate":
+            self.keep(tse.mul(s, -torch.ones(s.shape[-1])), -dense)
+        elif source.is_ragged:
+            keep = torch.ones(len(s.values), dtype=torch.bool)
+            self.keep(s[..., :] if how == "whole" else s.filter(keep), dense)
+
     @rule(place=places)
     def negate_values_in_place(self, place):
         values = oracle.values_of(self.pick(place).sparse)

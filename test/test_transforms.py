@@ -1,5 +1,6 @@
 """torch.func, forward mode and vectorize=True, each against the same transform of dense code."""
 
+import itertools
 import math
 
 import pytest
@@ -79,6 +80,53 @@ OPERATIONS = {
 }
 
 
+def other(x):
+    """Another pattern, with the values of x."""
+    return tse.to_ragged(x, CSC, mask=keep())
+
+
+def planned(values):
+    indices = torch.arange(3 * values.numel()).view(3, -1) % 2
+    return tse.TripletPlan(indices, SHAPE, layout=BSR, blocksize=2)(values.flatten()).to_dense()
+
+
+def largest(terms, stored, dim):
+    return torch.where(stored, terms, -100).amax(dim) * stored.any(dim)
+
+
+def joined(r, q):
+    rows = torch.cat([r[:, [3, 0, 3], 1:], q[:, :1, [2, 2, 0]]], 1)
+    return torch.cat([rows, r.tril()[..., torch.tensor([True, False, False, False])]], 2)
+
+
+ARRAY_OPERATIONS = {
+    "arithmetic": (
+        lambda r, x: ((r - other(x)).tanh() * x[0, 0] + r * other(x) + r[0] * other(x)).to_dense(),
+        lambda a, x, stored: (a - x * keep()).tanh() * x[0, 0] + (a + a[0]) * x * keep(),
+    ),
+    "reductions": (
+        lambda r, x: (r * x).sum(2) * r.mean(1) + r.amax(2, stored_only=True) + r.sum(0).amin(0),
+        lambda a, x, stored: (a * x).sum(2) * a.mean(1) + largest(a, stored, 2) + a.sum(0).amin(0),
+    ),
+    "indexing": (
+        lambda r, x: tse.block_diag(joined(r, other(x))).to_dense() * r.diagonal()[..., None],
+        lambda a, x, stored: joined(a, x * keep()) * a.diagonal(0, 1, 2)[..., None],
+    ),
+    "sparse x sparse": (
+        lambda r, x: (r @ other(x) @ tse.diag(x[0, 0])).to_dense(),
+        lambda a, x, stored: a @ (x * keep()) * x[0, 0],
+    ),
+    "amax and mean": (
+        lambda r, x: tse.matmul(r, x, reduce="amax") * tse.matmul(r, x, reduce="mean"),
+        lambda a, x, stored: (
+            largest(a[..., None] * x[:, None], stored[..., None], 2)
+            * (a @ x / stored.sum(2, keepdim=True).clamp(min=1))
+        ),
+    ),
+    "plan": (lambda r, x: r @ planned(x), lambda a, x, stored: a @ dense_triplets(x)),
+}
+
+
 def dual(f, v, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(
@@ -126,10 +174,16 @@ def densifier(r):
     return lambda values: (values.flatten() @ places).view(r.shape)
 
 
-@pytest.mark.parametrize("case", RAGGED, ids=name_of)
-@pytest.mark.parametrize("operation", OPERATIONS)
+EVERY_OPERATION = OPERATIONS | ARRAY_OPERATIONS
+
+
+@pytest.mark.parametrize(
+    ("operation", "case"),
+    [*itertools.product(OPERATIONS, RAGGED), *itertools.product(ARRAY_OPERATIONS, RAGGED[::3])],
+    ids=lambda each: each if isinstance(each, str) else name_of(each),
+)
 def test_ragged(device, case, operation):
-    ours, twin = OPERATIONS[operation]
+    ours, twin = EVERY_OPERATION[operation]
     r, x = case.build(exact=False), torch.randn(SHAPE).double()
     dense, stored = densifier(r), stored_in(r)
     for name, transform in TRANSFORMS.items():
@@ -207,10 +261,10 @@ def test_vmap_over_the_values_of_a_mask(device):
     assert_close(func.vmap(function)(flags), torch.stack([function(each) for each in flags]))
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", EVERY_OPERATION)
 def test_vmap_over_nothing(device, operation):
     r, x = RAGGED[3].build(), torch.randn(SHAPE).double()
-    ours = OPERATIONS[operation][0]
+    ours = EVERY_OPERATION[operation][0]
     out = func.vmap(lambda v: ours(r.with_values(v), x))(r.values.new_empty(0, *r.values.shape))
     assert out.shape == (0, *ours(r, x).shape)
 

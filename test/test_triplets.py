@@ -124,3 +124,30 @@ def test_a_bad_index_gives_itself_and_the_bound(host_device, case, row, column, 
     for form in (indices, tuple(indices)):
         with pytest.raises(RuntimeError, match=message):
             from_triplets(torch.ones(1), form, case.shape, case.layout, case.blocksize, case.ragged)
+
+
+@given(strategies.cases(kinds=strategies.RAGGED_KINDS), st.integers(0, 60))
+def test_a_plan_gives_what_from_triplets_does(device, case, count):
+    count = count if math.prod(case.sparse_shape) else 0
+    indices = [torch.randint(max(n, 1), (count,)).to(case.index_dtype) for n in case.sparse_shape]
+    options = {"layout": case.layout, "blocksize": case.blocksize}
+    plan = tse.TripletPlan(indices, case.shape, **options)
+    values = strategies.random_values((count, *case.dense_shape), case.dtype)
+    values.requires_grad_(case.dtype == torch.float64)
+    ours, theirs = (
+        plan(values),
+        tse.RaggedSparse.from_triplets(values, indices, case.shape, **options),
+    )
+    oracle.assert_means(ours, oracle.dense_of(theirs))
+    assert ours.plain_indices is plan(values).plain_indices
+    if values.requires_grad:
+        weights = torch.randn(case.shape).double()
+        grads = (torch.autograd.grad(r.to_dense(), values, weights) for r in (ours, theirs))
+        torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+def test_a_plan_refuses_what_does_not_fit():
+    with pytest.raises(RuntimeError, match=r"TripletPlan: .* index 3 is out of bounds"):
+        tse.TripletPlan([[0, 3], [0, 1]], (2, 2))
+    with pytest.raises(RuntimeError, match=r"TripletPlan: expected strided values of shape \[2\]"):
+        tse.TripletPlan([[0, 1], [0, 1]], (2, 2))(torch.ones(3))

@@ -67,6 +67,22 @@ def hybrid_mask(case):
     return forward_and_backward(lambda: tse.masked_matmul(x, y, mask), x)
 
 
+def arrays(case):
+    r, leaf = as_leaf(case.build(exact=False))
+    x = torch.randn(SHAPE, dtype=case.dtype, requires_grad=True)
+    plan = tse.TripletPlan(torch.randint(3, (3, 32)), SHAPE)
+
+    def function():
+        mixed = (r * x[0, 0] - r.tanh()).clamp(max=x.detach().abs()) * r
+        joined = torch.cat([mixed, r], 2).sum(1)[:, :32] + tse.block_diag(r, r).diagonal()[:, 32:]
+        sums = mixed.amax(2) + r.expand(2, *SHAPE).mean((0, 2)) + plan(x[0, 0]).sum(2) + joined
+        return (
+            tse.matmul(mixed, x, reduce="amax") + tse.matmul(r, x, reduce="mean") + sums[..., None]
+        )
+
+    return forward_and_backward(function, leaf, x)
+
+
 without_waits = {"triplets": triplets}
 for each in (Case(COO, SHAPE), Case(COO, SHAPE, coalesced=False), Case(CSR, SHAPE, ragged=True)):
     without_waits[f"reshape-{name_of(each)}"] = functools.partial(reshape, each)
@@ -75,6 +91,8 @@ for each in COMPRESSED:
 for each in every_kind(SHAPE, (4, 4), density=0.1)[1:]:
     for maker in (products, attention):
         without_waits[f"{maker.__name__}-{name_of(each)}"] = functools.partial(maker, each)
+for each in every_kind(SHAPE, (4, 4), density=0.1)[5:]:
+    without_waits[f"arrays-{name_of(each)}"] = functools.partial(arrays, each)
 for dense_shape in [(5,), (2, 5)]:
     for each in every_kind((2, 4, 4), dense_shape=dense_shape)[1:]:
         without_waits[f"hybrid-mask-{name_of(each)}"] = functools.partial(hybrid_mask, each)

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -35,6 +36,21 @@ def integer(name: str, argument: str, value: Any) -> int:
             f"sparse_ext::{name}: expected {argument} to be an int, got {type(value).__name__}"
         )
     return operator.index(value)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, complex, Number, torch.SymInt, torch.SymFloat))
+
+
+def wrapped_dim(name: str, dim: int, rank: int) -> int:
+    dim = integer(name, "a dimension", dim)
+    rank = max(rank, 1)  # As in torch, a scalar has a dimension 0.
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"sparse_ext::{name}: expected a dimension in the range [{-rank}, {rank - 1}], "
+            f"got {dim}"
+        )
+    return dim % rank
 
 
 def is_sequence(value: Any) -> bool:

@@ -5,21 +5,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _private
 from ._arguments import integer, run
 from ._formats import Format
 from ._library import ops
-from ._protocols import refuse
 
 Arrays = Sequence[Tensor]  # compressed_indices, plain_indices, values
 
-_NAME = "RaggedSparse[]"
+NAME = "RaggedSparse[]"
 
 
-def _bad_subscript(expected: str, found: object) -> IndexError:
-    return IndexError(f"sparse_ext::{_NAME}: expected {expected}, got {found}")
+def bad_subscript(expected: str, found: object) -> IndexError:
+    return IndexError(f"sparse_ext::{NAME}: expected {expected}, got {found}")
 
 
 def _lines_per_item(format: Format) -> int:
@@ -29,43 +29,46 @@ def _lines_per_item(format: Format) -> int:
 def _check_rising(offsets: Sequence[int]) -> None:
     for before, after in itertools.pairwise(offsets):
         _private.require(
-            before <= after, f"sparse_ext::{_NAME}: compressed_indices must rise from 0 to the NSE"
+            before <= after, f"sparse_ext::{NAME}: compressed_indices must rise from 0 to the NSE"
         )
 
 
 def _clamped(bound: Any, size: int) -> int:
     """As `slice.indices` would, but a symbolic size stays so."""
-    place = integer(_NAME, "a slice's bound", bound)
+    place = integer(NAME, "a slice's bound", bound)
     return max(place + size, 0) if place < 0 else min(place, size)
 
 
-def _bounds(index: Any, size: int) -> tuple[int, int]:
+def cut(index: int | slice, size: int) -> tuple[int, int, int]:
+    """Its start, its step and its length."""
     if isinstance(index, slice):
-        if index.step is not None and index.step != 1:
-            raise _bad_subscript("a slice with step 1", index.step)
+        step = 1 if index.step is None else integer(NAME, "a slice's step", index.step)
+        if step <= 0:
+            raise bad_subscript("a slice with a positive step", step)
         start = 0 if index.start is None else _clamped(index.start, size)
-        return start, size if index.stop is None else max(start, _clamped(index.stop, size))
-    is_bool = isinstance(index, bool) or "bool" in str(getattr(index, "dtype", ""))
-    if is_bool or getattr(index, "ndim", 0) > 0:
-        refuse("an index that is an array or a bool", "an int, a slice, or to_dense()")
-    if not isinstance(index, int) and not hasattr(index, "__index__"):
-        raise _bad_subscript("an int or a slice", type(index).__name__)
-    place = integer(_NAME, "an index", index)
-    if not -size <= place < size:
-        raise _bad_subscript(f"an index in the range [{-size}, {size - 1}]", place)
-    start = place + size if place < 0 else place
-    return start, start + 1
+        stop = size if index.stop is None else max(start, _clamped(index.stop, size))
+        if step == 1 or stop - start <= step:
+            return start, 1, stop - start if step == 1 else min(stop - start, 1)
+        return start, step, (stop - start + step - 1) // step
+    if not -size <= index < size:
+        raise bad_subscript(f"an index in the range [{-size}, {size - 1}]", index)
+    return index + size if index < 0 else index, 1, 1
+
+
+def is_part(index: Any) -> bool:
+    if isinstance(index, slice):
+        return index.step is None or index.step == 1
+    return isinstance(index, (int, torch.SymInt))
 
 
 def part(arrays: Arrays, format: Format, index: Any) -> tuple[Arrays, Sequence[int]]:
     """The arrays and shape of `r[index]`."""
-    if not format.batch_shape:
-        raise _bad_subscript("a tensor with a batch", f"shape {list(format.shape)}")
     compressed, plain, values = arrays
-    start, stop = _bounds(index, format.shape[0])
+    start, _, length = cut(index, format.shape[0])
+    stop = start + length
     lines = _lines_per_item(format)
     first, last = run(
-        _NAME, ops._read_offsets.default, compressed, start * lines, stop * lines
+        NAME, ops._read_offsets.default, compressed, start * lines, stop * lines
     ).tolist()
     _check_rising([0, first, last, values.shape[0]])
     selected = (
@@ -73,18 +76,16 @@ def part(arrays: Arrays, format: Format, index: Any) -> tuple[Arrays, Sequence[i
         plain.narrow(0, first, last - first),
         values.narrow(0, first, last - first),
     )
-    return selected, ((stop - start,) if isinstance(index, slice) else ()) + format.shape[1:]
+    return selected, ((length,) if isinstance(index, slice) else ()) + format.shape[1:]
 
 
 def items(arrays: Arrays, format: Format) -> list[Arrays]:
     """The arrays of each `r[i]`. One split serves all, so the backward pass is linear too."""
-    if not format.batch_shape:
-        refuse("iteration over one matrix", "to_dense()")
     compressed, plain, values = arrays
     count, lines = format.shape[0], _lines_per_item(format)
     if count == 0 or lines == 0:
         return [part(arrays, format, index)[0] for index in range(count)]
-    starts = run(_NAME, ops._read_offsets.default, compressed, 0, count * lines, lines).tolist()
+    starts = run(NAME, ops._read_offsets.default, compressed, 0, count * lines, lines).tolist()
     _check_rising([0, *starts, values.shape[0]])
     _check_rising([starts[0], 0])
     _check_rising([values.shape[0], starts[-1]])

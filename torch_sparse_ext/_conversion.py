@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ._arguments import block_sides, index_tensors, run
 from ._formats import BLOCKED, Blocksize
-from ._front import Sparse, call
+from ._front import Sparse, call, call_for_several
 from ._library import ops
+from ._protocols import is_sparse
 from ._ragged import RaggedSparse
 
 __all__ = [
@@ -115,13 +116,14 @@ def to_ragged(
     blocksize: Blocksize | None = None,
     *,
     dense_dim: int | None = None,
-    mask: Tensor | None = None,
+    mask: Sparse | None = None,
     index_dtype: torch.dtype | None = None,
 ) -> RaggedSparse:
     """A batch with no padding, from a strided or sparse tensor.
 
     From strided, whatever is `!= 0` is stored; from sparse, whatever was. A bool `mask`, of `x`'s
-    shape without its dense dimensions, sets the pattern instead, and `x` is zeroed outside it.
+    shape without its dense dimensions, sets the pattern instead, and `x` is zeroed outside it. A
+    sparse mask gives the positions that it stores, and zeroes `x` where it stores False.
     """
     return ragged_from("to_ragged", x, layout, blocksize, dense_dim, mask, index_dtype)
 
@@ -132,10 +134,14 @@ def ragged_from(
     layout: torch.layout,
     blocksize: Blocksize | None = None,
     dense_dim: int | None = None,
-    mask: Tensor | None = None,
+    mask: Sparse | None = None,
     index_dtype: torch.dtype | None = None,
 ) -> RaggedSparse:
     """`to_ragged` on behalf of the function `name`."""
+    if mask is not None and is_sparse(mask):
+        operands, strided = ((mask, x), None) if is_sparse(x) else ((mask,), x)
+        asked = layout, block_sides(blocksize), dense_dim, index_dtype
+        return call_for_several(name, ops._ragged.at_mask, operands, strided, *asked, layout=layout)
     options = layout, block_sides(blocksize), dense_dim, mask, index_dtype
     if isinstance(x, RaggedSparse):
         return x._call(name, ops._ragged.to_ragged, *options, layout=layout)

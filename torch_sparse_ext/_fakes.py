@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import _library  # noqa: F401
+from . import _library, _private  # noqa: F401
 from ._formats import Format
 
 Code = Sequence[int]
@@ -22,7 +22,9 @@ def _fake(function: F) -> F:
 
 
 def _unknown_size() -> Size:
-    return torch.library.get_ctx().new_dynamic_size()
+    size = torch.library.get_ctx().new_dynamic_size()
+    _private.allow_unused(size)
+    return size
 
 
 def _map(like: Tensor, size: Size) -> Tensor:
@@ -33,6 +35,10 @@ def _pattern(like: Tensor, to: Format, nse: Size, dtype: torch.dtype) -> tuple[T
     if to.layout == torch.sparse_coo:
         return _map(like, 0), _map(like, (to.sparse_dim, nse))
     return like.new_empty(to.offset_count, dtype=dtype), like.new_empty(nse, dtype=dtype)
+
+
+def _largest(like: Tensor) -> Tensor:
+    return like.new_empty(1, dtype=torch.int64, device="cpu")
 
 
 def _padded_nse(to: Format, nse: int | None) -> Size:
@@ -94,7 +100,7 @@ def _rearrange(
         *_pattern(values, to, nse, index_dtype),
         _map(values, units if with_maps else 0),
         _map(values, units if with_maps and merge else 0),
-        values.new_empty(1, dtype=torch.int64, device="cpu") if merge else _map(values, 0),
+        _largest(values) if merge else _map(values, 0),
     )
 
 
@@ -158,6 +164,117 @@ def _sample(
     if to.layout == torch.sparse_bsc:
         return x.new_empty((*copies, indices[1].shape[0], *to.blocksize[::-1])).mT
     return x.new_empty((*copies, indices[1].shape[0], *to.entry_shape))
+
+
+@_fake
+def _positions(indices: Indices, format: Code, strides: Code) -> Tensor:
+    return _map(indices[0], indices[-1].shape[-1] * math.prod(Format.decode(format).blocksize))
+
+
+@_fake
+def _checked_index(index: Tensor, size: Size, wraps: bool) -> Tensor:
+    return _map(index, index.shape)
+
+
+@_fake
+def _find(indices: Indices, format: Code, positions: Tensor) -> Tensor:
+    return _map(positions, positions.shape)
+
+
+@_fake
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    return _add_at(values, index, index.shape[0])
+
+
+@_fake
+def _add_at(values: Tensor, index: Tensor, size: Size) -> Tensor:
+    return values.new_empty((size, *values.shape[1:]))
+
+
+@_fake
+def _sum_lines(values: Tensor, compressed: Tensor, order: Tensor | None) -> Tensor:
+    return _add_at(values, compressed, compressed.shape[0] - 1)
+
+
+@_fake
+def _filter(indices: Indices, format: Code, keep: Tensor, nse: Size) -> tuple[Tensor, ...]:
+    total = _unknown_size() if nse is None else nse
+    pattern = _pattern(keep, Format.decode(format), total, indices[0].dtype)
+    return *pattern, _map(keep, total), _largest(keep)
+
+
+@_fake
+def _select_lines(
+    indices: Indices,
+    format: Code,
+    lines: Tensor,
+    new_format: Code,
+    values: Tensor | None,
+    nse: Size,
+    index_dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    total = _unknown_size() if nse is None else nse
+    moved = _map(lines, total) if values is None else _add_at(values, lines, total)
+    return *_pattern(lines, Format.decode(new_format), total, index_dtype), moved, _largest(lines)
+
+
+@_fake
+def _combine(
+    a: Indices,
+    b: Indices,
+    format: Code,
+    intersects: bool,
+    values: Indices,
+    index_dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    like, nse = a[0], _unknown_size()
+    first = _add_at(values[0], like, nse) if values else _map(like, nse)
+    pattern = _pattern(like, Format.decode(format), nse, index_dtype)
+    return *pattern, first, _map(like, 0 if values else nse), _largest(like)
+
+
+@_fake
+def _join(
+    indices: Indices, widths: Code, is_diagonal: bool, index_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    lines, nse = (sum(array.shape[0] for array in indices[first::2]) for first in (0, 1))
+    return tuple(indices[0].new_empty(n, dtype=index_dtype) for n in (lines - len(widths) + 1, nse))
+
+
+@_fake
+def _product_pattern(
+    x: Indices, y: Indices, format: Code, value_bytes: int, index_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    return *_pattern(x[0], Format.decode(format), _unknown_size(), index_dtype), _largest(x[0])
+
+
+@_fake
+def _product_at(x: Tensor, y: Tensor, indices: Indices, width: Size, transposes: bool) -> Tensor:
+    return x.new_empty((indices[5].shape[0], x.shape[1], y.shape[2]))
+
+
+@_fake
+def _extremes(
+    values: Tensor, dense: Tensor, indices: Indices, smallest: bool, with_winners: bool
+) -> tuple[Tensor, ...]:
+    lines, columns = indices[0].shape[0] - 1, dense.shape[1]
+    winners = (values.shape[0] if with_winners else 0, (columns + 31) // 32)
+    return (
+        dense.new_empty((lines, columns)),
+        dense.new_empty(winners, dtype=torch.int32),
+        dense.new_empty((lines if with_winners else 0, columns)),
+    )
+
+
+@_fake
+def _at_winners(
+    values: Any, dense: Any, rows: Any, winners: Tensor, indices: Indices, width: Size
+) -> Tensor:
+    if values is None:
+        return dense.new_empty(winners.shape[0])
+    if dense is None:
+        return rows.new_empty((width, rows.shape[1]))
+    return dense.new_empty((indices[0].shape[0] - 1, dense.shape[1]))
 
 
 def _like_first(values: Tensor, *others: Tensor) -> Tensor:

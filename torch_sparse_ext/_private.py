@@ -14,19 +14,29 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as _every_module
 from torch.utils import _pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where torch.func takes a composite operator apart, before it wraps or maps any argument.
 COMPOSITE_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode")
 
-# c10::Layout's. An operator takes one in a fraction of the time that it takes for a torch.layout.
-LAYOUT_NUMBERS = {
+_LAYOUT_NUMBERS = {
     torch.sparse_csr: 2,
     torch.sparse_csc: 4,
     torch.sparse_bsr: 5,
     torch.sparse_bsc: 6,
 }
+
+
+def layout_number(layout: torch.layout) -> Any:
+    """c10::Layout's. An operator takes one in a fraction of the time that a torch.layout takes."""
+    return _LAYOUT_NUMBERS.get(layout, layout)
+
+
+def register_collation(kind: type, collate: Callable[[Any], Any]) -> None:
+    """torch documents this table, in a private module."""
+    default_collate_fn_map[kind] = lambda batch, **_: collate(batch)
 
 
 def register_pytree(
@@ -78,13 +88,29 @@ def require(condition: bool, message: str) -> None:
         raise RuntimeError(message)
 
 
-def require_equal(a: Tensor, b: Tensor, message: str) -> None:
+def has_data(tensor: Tensor) -> bool:
+    """Whether it is neither traced, transformed nor on the meta device."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not tensor.is_meta
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def require_all(flags: Tensor, message: str) -> None:
     """A check that can be traced, and for which the host does not wait."""
+    while not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(
+        flags
+    ):
+        flags = torch._C._functorch.get_unwrapped(flags)
+    torch._assert_async(flags.all(), message)
+
+
+def require_equal(a: Tensor, b: Tensor, message: str) -> None:
     if a.shape != b.shape:
         raise RuntimeError(message)
-    while not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(a):
-        a = torch._C._functorch.get_unwrapped(a).movedim(torch._C._functorch.maybe_get_bdim(a), 0)
-    torch._assert_async((a == b.to(a.device)).all(), message)
+    require_all(a == b.to(a.device), message)
 
 
 def plain_child(module: torch.nn.Module, name: str, kind: type) -> Any:
@@ -186,54 +212,85 @@ def let_sizes_vary(module: torch.nn.Module, *names: str) -> None:
         _restore_settings()
 
 
-# Dynamo sends `a @ b` to __torch_function__. Where `a` is no tensor it swaps the operands, and
-# looks up the reflected method in a table that lacks `@`, so it would compute `b @ a`.
-_TABLE_MODULE = "torch._dynamo.variables.builtin"
-_is_table_complete = False
+def allow_unused(size: Any) -> None:
+    """Dynamo takes a composite for one operator, and would refuse a size that none of its results
+    has.
+    """
+    size.node.shape_env.ignorable_fresh_unbacked_symbols.append(size.node.expr)
 
 
-def _reflected_matmul(right: Any, left: Any) -> Any:
-    if hasattr(type(left), "__torch_function__") and hasattr(type(left), "__matmul__"):
-        return left.__matmul__(right)
-    return Tensor.__rmatmul__(right, left)
+# Dynamo hands `r - x` to the reflected method of the tensor `x`, without asking `r`. For `@` it has
+# none, and would compute `x @ r`; under a torch.device mode it fails on the others.
+_DYNAMO_MODULE = "torch._dynamo.variables.builtin"
+_SPECIAL_METHODS = {
+    getattr(operator, f"__{prefix}{name}__"): f"__{name}__"
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "and",
+        "or",
+        "xor",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ]
+    for prefix in ("", "i")
+    if hasattr(operator, f"__{prefix}{name}__")
+}
+_is_dynamo_patched = False
 
 
-def _complete_table(module: ModuleType) -> None:
-    global _is_table_complete
-    table = getattr(module, "BUILTIN_TO_TENSOR_RFN_MAP", None)
-    if table is not None:
-        table[operator.matmul] = table[operator.imatmul] = _reflected_matmul
-        _is_table_complete = True
+class AskedFirst:
+    """Under torch.compile too, such an object's own operators come before a tensor's."""
 
 
-class _TableFinder:
-    """Completes the table when Dynamo is imported, which takes seconds and may never happen."""
+def _patch_dynamo(module: ModuleType) -> None:
+    global _is_dynamo_patched
+    original: Any = getattr(module.BuiltinVariable, "_handle_insert_op_in_graph", None)
+
+    def handle(builtin: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+        name = _SPECIAL_METHODS.get(builtin.fn)
+        if name and len(args) == 2 and isinstance(getattr(args[0], "value", None), AskedFirst):
+            return args[0].call_method(tracer, name, list(args[1:]), kwargs)
+        return original(builtin, tracer, args, kwargs)
+
+    if original is not None:
+        module.BuiltinVariable._handle_insert_op_in_graph = handle
+        getattr(module.BuiltinVariable, "call_function_handler_cache", {}).clear()
+        _is_dynamo_patched = True
+
+
+class _DynamoFinder:
+    """Patches Dynamo when it is imported, which takes seconds and may never happen."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _TABLE_MODULE else None
+        spec = PathFinder.find_spec(name, path) if name == _DYNAMO_MODULE else None
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_complete(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                _complete_table(module)
+                _patch_dynamo(module)
 
-            spec.loader.exec_module = execute_and_complete  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
 
 
-if _TABLE_MODULE in sys.modules:
-    _complete_table(sys.modules[_TABLE_MODULE])
+if _DYNAMO_MODULE in sys.modules:
+    _patch_dynamo(sys.modules[_DYNAMO_MODULE])
 else:
-    sys.meta_path.insert(0, _TableFinder())
+    sys.meta_path.insert(0, _DynamoFinder())
 
 
-def matmul_operands(function: object, args: Sequence[Any]) -> Sequence[Any] | None:
-    """(left, right) if `function` is a matrix product, and their order is certain."""
-    if torch.compiler.is_dynamo_compiling() and not _is_table_complete:
-        return None
-    if function in (Tensor.__rmatmul__, _reflected_matmul):
-        return args[::-1]
-    is_product = function in (torch.matmul, Tensor.matmul, Tensor.__matmul__, operator.matmul)
-    return args if is_product else None
+def may_have_swapped_operands() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not _is_dynamo_patched

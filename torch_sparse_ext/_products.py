@@ -1,5 +1,7 @@
 """Products. Positions that are not stored take no part."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,18 +9,32 @@ from . import _private
 from ._arguments import run
 from ._conversion import ragged_from
 from ._formats import compressed_like
-from ._front import S, Sparse, call
+from ._front import S, Sparse, call, call_for_several
 from ._library import ops
+from ._protocols import is_sparse
 from ._ragged import RaggedSparse
 
 __all__ = ["masked_matmul", "matmul"]
 
 
-def matmul(a: Sparse, b: Sparse) -> Tensor:
-    """Like `torch.matmul`, for one sparse and one strided operand on either side."""
-    if isinstance(b, RaggedSparse):
-        return b._multiply(a, False)
-    return a._multiply(b, True) if isinstance(a, RaggedSparse) else call("matmul", a, b)
+def matmul(a: Sparse, b: Sparse, *, reduce: str = "sum") -> Any:
+    """Like `torch.matmul`. Two sparse operands give a sparse result, in the layout of the first.
+
+    With a strided one, `reduce` may also be "mean", "amax" or "amin", over the terms of the stored
+    entries. No terms give 0.
+    """
+    if not isinstance(a, RaggedSparse) and not isinstance(b, RaggedSparse):
+        return call("matmul", a, b, reduce=reduce)
+    if is_sparse(a) and is_sparse(b):
+        if reduce != "sum":
+            raise RuntimeError(
+                f"sparse_ext::matmul: expected reduce='sum' for two sparse operands, got {reduce!r}"
+            )
+        return call_for_several("matmul", ops._ragged.sparse_matmul, (a, b))
+    r, other = (a, b) if isinstance(a, RaggedSparse) else (b, a)
+    if reduce == "sum":
+        return call("matmul", r, other, r is a)
+    return call("reduced_matmul", r, other, r is a, reduce, name="matmul")
 
 
 def masked_matmul(x: Tensor, y: Tensor, mask: S, *, scale: complex = 1.0, fill: complex = 0.0) -> S:

@@ -1,18 +1,34 @@
 """The Python protocols whose defaults would give a wrong answer for a sparse tensor."""
 
-from numbers import Number
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
+
+from ._private import AskedFirst
 
 
 def refuse(what: str, instead: str) -> NoReturn:
     raise TypeError(f"sparse_ext::RaggedSparse: {what} is not supported; use {instead}")
 
 
-class Refusals:
+def fills(name: str, what: str) -> str:
+    return (
+        f"sparse_ext::{name}: {what} would not keep the missing entries zero; to change only the "
+        "stored ones, use r.with_values(f(r.values))"
+    )
+
+
+def refuse_to_fill(name: str, what: str) -> NoReturn:
+    raise TypeError(fills(name, what))
+
+
+def is_sparse(x: Any) -> bool:
+    return isinstance(x, Refusals) or (isinstance(x, Tensor) and x.layout != torch.strided)
+
+
+class Refusals(AskedFirst):
     __array_ufunc__ = None  # NumPy's operators then give up, and do not treat it as one object.
-    __hash__ = object.__hash__
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse("conversion to a NumPy array", "to_dense() or to_scipy()")
@@ -29,8 +45,5 @@ class Refusals:
     def __contains__(self, item: object) -> NoReturn:
         refuse("`in`", "values or to_dense()")
 
-    def __eq__(self, other: object) -> bool:
-        """Like a tensor, it differs from what is neither a number nor an array."""
-        if isinstance(other, (Refusals, Tensor, Number)) or hasattr(other, "__array__"):
-            refuse("`==` or `!=`", "`is`, or compare values or to_dense()")
-        return NotImplemented
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        refuse("assignment to a part", "with_values, filter, + or cat")

@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _batches, _private, _stored
+import torch_sparse_ext as tse
+
+from . import _display, _private, _stored
 from ._arguments import block_sides, index_tensors, integers, is_sequence, run
 from ._batches import Arrays
+from ._elementwise import TORCH_FUNCTIONS
 from ._formats import BLOCKED, LAYOUTS, TRANSPOSED, Blocksize, Format
 from ._library import ops
-from ._protocols import Refusals
+from ._methods import Methods
+from ._protocols import is_sparse, refuse
+
+_MATMUL = ops._ragged.matmul
+_OPERANDS = ("input", "other", "exponent", "mat2")  # As torch names them.
 
 
-class RaggedSparse(Refusals):
+class RaggedSparse(Methods):
     """A batch of CSR, CSC, BSR or BSC matrices, each with its own number of entries.
 
     The batch is one compressed matrix whose compressed axis runs through all its matrices:
@@ -89,10 +96,13 @@ class RaggedSparse(Refusals):
         )
         return RaggedSparse._from_operator(run(name, ops._ragged.from_triplets, *arguments), layout)
 
-    def _arguments(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...], torch.layout]:
+    def _arguments(self) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...], Any]:
         # An operator searches anything but Python's own types for __torch_function__, slowly.
         shape = tuple(self.shape)
-        return self.compressed_indices, self.plain_indices, self.values, shape, self.layout
+        layout = (
+            self.layout if torch.compiler.is_compiling() else _private.layout_number(self.layout)
+        )
+        return self.compressed_indices, self.plain_indices, self.values, shape, layout
 
     def _follow(self, followers: "MutableMapping[int, RaggedSparse]", is_transposed: bool) -> None:
         self._followers, self._is_transposed = followers, is_transposed
@@ -105,6 +115,8 @@ class RaggedSparse(Refusals):
         result = run(name, operator, *self._arguments(), *arguments)
         if isinstance(result, Tensor):
             return result
+        if len(result) == 1:
+            return result[0]
         return RaggedSparse._from_operator(result, self.layout if layout is None else layout, self)
 
     def _with(self, values: Tensor) -> "RaggedSparse":
@@ -240,67 +252,52 @@ class RaggedSparse(Refusals):
             "reshape", ops._ragged.reshape, sizes, layout, blocksize, dense_dim, layout=layout
         )
 
-    def _multiply(self, other: Any, is_left: bool, name: str = "matmul") -> Tensor:
-        if isinstance(other, RaggedSparse):
-            raise RuntimeError(
-                f"sparse_ext::{name}: expected one sparse and one strided operand, "
-                "got two sparse ones"
-            )
-        return run(name, ops._ragged.matmul, *self._arguments(), other, is_left)
+    def __matmul__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return tse.matmul(self, other)
+        return run("matmul", _MATMUL, *self._arguments(), other, True)
 
-    def __matmul__(self, dense: Tensor) -> Tensor:
-        return self._multiply(dense, True)
-
-    def __rmatmul__(self, dense: Tensor) -> Tensor:
-        return self._multiply(dense, False)
+    def __rmatmul__(self, other: Any) -> Any:
+        if is_sparse(other):
+            return tse.matmul(other, self)
+        return run("matmul", _MATMUL, *self._arguments(), other, False)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        """Serves `dense @ ragged` and `torch.matmul`, which is how torch.compile sees them."""
-        operands = _private.matmul_operands(function, args)
-        if operands is None or kwargs:
-            is_ours = getattr(function, "namespace", None) == "sparse_ext"
-            name = "" if is_ours else f"{getattr(function, '__name__', function)} "
-            raise TypeError(
-                f"sparse_ext::RaggedSparse: {name}expected a tensor here, got a RaggedSparse "
-                "(pass its values, to_padded() or to_dense())"
-            )
-        a, b = operands
-        return a._multiply(b, True) if isinstance(a, RaggedSparse) else b._multiply(a, False)
+        """Serves torch's functions, and the operators as torch.compile sees them."""
+        options = dict(kwargs or {})
+        args = (*args, *[options.pop(key) for key in _OPERANDS if key in options])
+        if options.pop("out", None) is not None:
+            refuse("out=", "the result")
+        if function in TORCH_FUNCTIONS and not _private.may_have_swapped_operands():
+            return TORCH_FUNCTIONS[function](*args, **options)
+        is_ours = getattr(function, "namespace", None) == "sparse_ext"
+        name = "" if is_ours else f"{getattr(function, '__name__', function)} "
+        raise TypeError(
+            f"sparse_ext::RaggedSparse: {name}expected a tensor here, got a RaggedSparse "
+            "(pass its values, to_padded() or to_dense())"
+        )
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice) -> "RaggedSparse":
-        """Part of the first batch dimension. It shares the values, and on a GPU the host waits."""
-        arrays, shape = _batches.part(self._arguments()[:3], self._format(), index)
-        return RaggedSparse._of(arrays, shape, self.layout)
+    def __getitem__(self, index: Any) -> Any:
+        """As on a tensor, with one tensor at most. Without a matrix dimension the result is COO.
 
-    def __iter__(self) -> Iterator["RaggedSparse"]:
-        items = _batches.items(self._arguments()[:3], self._format())
-        return iter([RaggedSparse._of(arrays, self.shape[1:], self.layout) for arrays in items])
+        An int or a plain slice of the first batch dimension shares the values.
+        """
+        return tse._indexing.subscript(self, index)
 
-    def __reversed__(self) -> Iterator["RaggedSparse"]:
-        return reversed(list(self))
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.unbind())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.unbind())
 
     def __repr__(self) -> str:
-        fields = [f"shape={tuple(self.shape)}", f"layout={self.layout}"]
-        if self.blocksize:
-            fields.append(f"blocksize={self.blocksize}")
-        if self.dense_dim:
-            fields.append(f"dense_dim={self.dense_dim}")
-        nse = self.nse
-        if type(nse) is Tensor and not nse.is_meta and nse.numel() <= 32:
-            fields.append(f"nse={nse.tolist()}")
-        else:
-            fields.append(f"total_nse={self.values.shape[0]}")
-        fields.append(f"dtype={self.dtype}")
-        if self.device.type != "cpu":
-            fields.append(f"device='{self.device}'")
-        if self.requires_grad:
-            fields.append("requires_grad=True")
+        fields = _display.description(self) + _display.first_entries(self)
         return f"RaggedSparse({', '.join(fields)})"
 
     def __getstate__(self) -> dict[str, Any]:

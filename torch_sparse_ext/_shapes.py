@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ._arguments import block_sides, integer, integers
+from ._arguments import block_sides, integers, wrapped_dim
 from ._formats import Blocksize
 from ._front import S, Sparse, call, shape_of
 from ._ragged import RaggedSparse
@@ -50,17 +50,6 @@ def _reshaped(name: str, s: S, shape: Sequence[int]) -> S:
     return call("reshape", s, shape, name=name, layout=None, blocksize=None, dense_dim=None)
 
 
-def _wrapped(name: str, dim: int, rank: int) -> int:
-    dim = integer(name, "a dimension", dim)
-    rank = max(rank, 1)  # As in torch, a scalar has a dimension 0.
-    if not -rank <= dim < rank:
-        raise IndexError(
-            f"sparse_ext::{name}: expected a dimension in the range [{-rank}, {rank - 1}], "
-            f"got {dim}"
-        )
-    return dim % rank
-
-
 def _replaced(shape: Sequence[int], first: int, last: int, sizes: Sequence[int]) -> list[int]:
     return [*shape[:first], *sizes, *shape[last + 1 :]]
 
@@ -68,7 +57,7 @@ def _replaced(shape: Sequence[int], first: int, last: int, sizes: Sequence[int])
 def transpose(input: S, dim0: int, dim1: int) -> S:
     """Like `torch.transpose`, but the layout is kept. `RaggedSparse.mT` flips it, for free."""
     rank = len(shape_of("transpose", "input", input))
-    dim0, dim1 = _wrapped("transpose", dim0, rank), _wrapped("transpose", dim1, rank)
+    dim0, dim1 = wrapped_dim("transpose", dim0, rank), wrapped_dim("transpose", dim1, rank)
     dims = [dim1 if dim == dim0 else dim0 if dim == dim1 else dim for dim in range(rank)]
     return call("permute", input, dims, name="transpose")
 
@@ -76,7 +65,7 @@ def transpose(input: S, dim0: int, dim1: int) -> S:
 def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
     """Like `torch.flatten`."""
     shape = shape_of("flatten", "input", input)
-    start, end = (_wrapped("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
+    start, end = (wrapped_dim("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
     if start > end:
         raise RuntimeError(
             f"sparse_ext::flatten: expected start_dim up to end_dim, got {start_dim} and {end_dim}"
@@ -91,7 +80,7 @@ def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
     shape = shape_of("unflatten", "input", input)
     if not shape:
         raise IndexError("sparse_ext::unflatten: expected at least one dimension, got a scalar")
-    dim = _wrapped("unflatten", dim, len(shape))
+    dim = wrapped_dim("unflatten", dim, len(shape))
     size = shape[dim]
     parts = integers("unflatten", "sizes", sizes)
     unknown = [place for place, part in enumerate(parts) if part == -1]
@@ -108,7 +97,7 @@ def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
     """Like `torch.squeeze`."""
     rank = len(shape_of("squeeze", "input", input))
     listed = range(rank) if dim is None else integers("squeeze", "dim", dim)
-    dims = [_wrapped("squeeze", each, rank) for each in listed]
+    dims = [wrapped_dim("squeeze", each, rank) for each in listed]
     if len(set(dims)) != len(dims):
         raise RuntimeError(f"sparse_ext::squeeze: expected dim without repeats, got {dim}")
     return _reshaped(
@@ -118,5 +107,5 @@ def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
 
 def unsqueeze(input: S, dim: int) -> S:
     """Like `torch.unsqueeze`."""
-    dim = _wrapped("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
+    dim = wrapped_dim("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
     return _reshaped("unsqueeze", input, _replaced(input.shape, dim, dim - 1, [1]))

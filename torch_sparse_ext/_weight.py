@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _optimizers, _private, _stored
+from . import _display, _optimizers, _private, _stored
 from ._library import ops
 from ._ragged import RaggedSparse
 
@@ -83,7 +83,7 @@ class SparseWeight(_private.Module):
         return weight
 
     def extra_repr(self) -> str:
-        return repr(self._ragged()).removeprefix("RaggedSparse(").removesuffix(")")
+        return ", ".join(_display.description(self._ragged()))
 
     def _ragged(self) -> RaggedSparse:
         arrays = self.compressed_indices, self.plain_indices, self.values
@@ -98,7 +98,7 @@ class SparseWeight(_private.Module):
         if not is_checked or "values" not in parameters:
             return self()._arguments()
         arrays = buffers["compressed_indices"], buffers["plain_indices"], parameters["values"]
-        return *arrays, tuple(self.shape), _private.LAYOUT_NUMBERS[self.layout]
+        return *arrays, tuple(self.shape), _private.layout_number(self.layout)
 
     def _check_format(self) -> None:
         """functional_call and copies in place change the buffers without telling the module."""

@@ -194,11 +194,8 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_rules(m, "_rearrange", differentiable_rearrange, mapped_rearrange);
   define_rules(m, "_merge_values", move_values<true>, mapped_move<call::merge_values>);
   define_rules(m, "_spread_values", move_values<false>, mapped_move<call::spread_values>);
-  for (const char* on_indices_alone : {"_check_pattern", "_reindex", "_pad", "_stack_offsets",
-                                       "_split_offsets", "_read_offsets"}) {
-    m.impl(on_indices_alone,
-           torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
-  }
+  define_as_constant(m, {"_check_pattern", "_reindex", "_pad", "_stack_offsets", "_split_offsets",
+                         "_read_offsets"});
 }
 
 }  // namespace sparse_ext

@@ -54,4 +54,12 @@ void define_rules(torch::Library& m, const char* name, Rule* derivative, Rule* m
   }
 }
 
+// For operators on indices alone.
+inline void define_as_constant(torch::Library& m, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    m.impl(name,
+           torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+  }
+}
+
 }  // namespace sparse_ext

@@ -113,6 +113,22 @@ BasicFormat<Int> BasicFormat<Int>::with_dense_dim(const Int& size) const {
 }
 
 template <class Int>
+BasicFormat<Int> BasicFormat<Int>::with_shape(Sizes other) const {
+  return {layout, Dims<Int>(other), dense_dim, block_rows, block_columns, coalesced};
+}
+
+template <class Int>
+BasicFormat<Int> BasicFormat<Int>::with_dense_shape(Sizes dense) const {
+  return {layout,   joined(sparse_shape(), dense), std::ssize(dense), block_rows, block_columns,
+          coalesced};
+}
+
+template <class Int>
+BasicFormat<Int> BasicFormat<Int>::cells() const {
+  return with_dense_shape({});
+}
+
+template <class Int>
 Int BasicFormat<Int>::offset_count() const {
   const Int all_lines = matrices() * lines();
   SPARSE_CHECK(unless_symbolic(all_lines) < int64_t{1} << 59, "the compressed_indices of shape ",

@@ -55,6 +55,8 @@ struct BasicFormat {
   BasicFormat with_coalesced(bool is_coalesced) const;
   // With one more dense dimension, at the end.
   BasicFormat with_dense_dim(const Int& size) const;
+  BasicFormat with_shape(Sizes other) const;
+  BasicFormat with_dense_shape(Sizes dense) const;
 
   // For compressed layouts.
   int64_t batch_dim() const { return sparse_dim() - 2; }
@@ -72,6 +74,9 @@ struct BasicFormat {
   BasicFormat transposed() const;
   // The same arrays as an unblocked matrix whose dense part starts with the block.
   BasicFormat grid() const;
+  // The same indices with no dense dimensions: blocks stay in the first, and go in the second.
+  BasicFormat cells() const;
+  BasicFormat entries() const { return grid().cells(); }
 };
 
 using Format = BasicFormat<int64_t>;

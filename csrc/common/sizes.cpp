@@ -62,6 +62,16 @@ std::optional<SymDimVector> broadcast(SymIntArrayRef a, SymIntArrayRef b) {
   return result;
 }
 
+SymDimVector broadcast_strides(SymIntArrayRef sizes) {
+  SymDimVector strides(sizes.size());
+  SymInt stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides[dim] = sizes[dim] == 1 ? 0 : stride;
+    stride = stride * sizes[dim];
+  }
+  return strides;
+}
+
 DimVector identity_order(int64_t rank) {
   DimVector order(rank);
   std::iota(order.begin(), order.end(), 0);

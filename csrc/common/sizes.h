@@ -45,6 +45,9 @@ SymDimVector with_rank(SymIntArrayRef sizes, size_t rank);
 // The broadcast shape, or nothing.
 std::optional<SymDimVector> broadcast(SymIntArrayRef a, SymIntArrayRef b);
 
+// The strides of a contiguous tensor, with 0 where a size is 1.
+SymDimVector broadcast_strides(SymIntArrayRef sizes);
+
 // 0, 1, 2, ...
 DimVector identity_order(int64_t rank);
 

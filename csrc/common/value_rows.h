@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/searchsorted.h>
 
@@ -17,6 +18,25 @@ inline at::Tensor as_rows(const at::Tensor& values, const SymInt& rows, SymIntAr
 // differ. The last line of each run of equal keys spans that run, and the others are empty.
 inline at::Tensor offsets_of_runs(const at::Tensor& keys) {
   return at::cat({at::searchsorted(keys, keys), keys.new_full({1}, at::Scalar(keys.sym_size(0)))});
+}
+
+// 0, step, 2 * step, ..., with the options of `like`.
+inline at::Tensor multiples_of(const SymInt& step, const SymInt& count, const at::Tensor& like) {
+  return at::arange(at::Scalar(count), like.options()).mul(at::Scalar(step));
+}
+
+// The offsets of `copies` of a pattern, end to end.
+inline at::Tensor repeated_offsets(const at::Tensor& offsets, const SymInt& nse,
+                                   const SymInt& copies) {
+  const at::Tensor before = multiples_of(nse, copies, offsets).unsqueeze(1);
+  return at::cat({offsets.slice(0, 0, 1), offsets.slice(0, 1).add(before).flatten()});
+}
+
+// The line of each entry, as int64.
+inline at::Tensor line_of_each(const at::Tensor& offsets, const SymInt& nse) {
+  return at::searchsorted(offsets.slice(0, 1).contiguous(),
+                          at::arange(at::Scalar(nse), offsets.options()), /*out_int32=*/false,
+                          /*right=*/true);
 }
 
 // Zeroes the values where `keep`, whose shape is the start of theirs, is false.

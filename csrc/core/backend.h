@@ -15,6 +15,7 @@ struct Backend {
   bool (*is_capturing)(Stream) = nullptr;
   void (*on_host_wait)() = nullptr;
   void (*on_allocate)(void* data, size_t bytes) = nullptr;
+  size_t (*memory_bytes)() = nullptr;  // Of the current device. Null for the host's.
 };
 
 // Serves CPU tensors with another backend, or again with the built-in one if null. This is how

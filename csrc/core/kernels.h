@@ -5,11 +5,10 @@
 // operators run check_compressed first. Empty input launches nothing.
 #pragma once
 
+#include "core/array_kernels.h"
 #include "core/tasks.h"
 
 namespace sparse_ext {
-
-using Stream = void*;
 
 struct PatternKernels {
   // Checks that offsets rise from 0 to nse and, if given, that each line's plain indices are
@@ -106,6 +105,13 @@ struct ShortcutKernels {
   void (*write_bitmap)(Stream, const Compressed&, int64_t words, uint64_t* bitmap);
   // An SpmmTask with the transpose of its pattern, for one column and single, real elements.
   void (*multiply_transposed)(Stream, const SpmmTask&);
+  // Copies the entries' bytes.
+  void (*copy_selected)(Stream, const LineSelection&, const char* in, char* out,
+                        int64_t entry_bytes);
+  // Row i goes to group index[i], or to none if that is negative. Checks the index.
+  void (*add_at)(Stream, const GroupSums&, IndexArray index);
+  // A group has the rows of a line, or those that `lines.plain` names there. Checks both arrays.
+  void (*sum_lines)(Stream, const GroupSums&, const Compressed& lines);
 };
 
 struct Kernels {
@@ -114,6 +120,8 @@ struct Kernels {
   ValueKernels values;
   ConversionKernels conversion;
   ComputeKernels compute;
+  EntryKernels entries;
+  SparseProductKernels sparse_products;
   const ShortcutKernels* shortcuts;
 };
 

@@ -77,6 +77,14 @@ struct Compressed {
     return entries;
   }
 
+  SPARSE_HD Range checked_line(int64_t line) const { return checked_entries(line, line + 1); }
+
+  // The one of these entries that has this plain index, or -1.
+  SPARSE_HD int64_t find(Range entries, int64_t index) const {
+    const int64_t entry = first_at_least(plain, entries.begin, entries.end, index);
+    return entry < entries.end && plain[entry] == index ? entry : -1;
+  }
+
   // Always one of the lines, even where the offsets do not rise.
   SPARSE_HD int64_t line_of(int64_t entry) const {
     return first_at_least(offsets, 1, all_lines(), entry + 1) - 1;

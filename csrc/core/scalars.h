@@ -115,6 +115,26 @@ void with_number(Element element, const F& f) {
   }
 }
 
+template <class F>
+void with_float_or_double(Element element, const F& f) {
+  element == Element::Float ? f(float{}) : f(double{});
+}
+
+// The types that others are widened to, for kernels that have no form for each.
+template <class F>
+void with_wide_number(Element element, const F& f) {
+  switch (element) {
+    case Element::ComplexFloat:
+      return f(Complex<float>{});
+    case Element::ComplexDouble:
+      return f(Complex<double>{});
+    case Element::Int64:
+      return f(uint64_t{});
+    default:
+      return with_float_or_double(element, f);
+  }
+}
+
 // Values are moved as words: the widest of these types that sizes and alignment allow.
 struct alignas(16) Word16 {
   uint64_t low;

@@ -8,6 +8,8 @@
 
 namespace sparse_ext {
 
+using Stream = void*;
+
 // A strided tensor seen as matrices of blocks. Strides and offsets are in bytes.
 struct BlockGrid {
   const char* data = nullptr;

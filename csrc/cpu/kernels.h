@@ -14,6 +14,7 @@ PatternKernels pattern_kernels();
 KeyKernels key_kernels();
 ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
+EntryKernels entry_kernels();
 
 // For a product to call on the lines that it is about to read. It also checks the last offset.
 void check_lines(const Compressed& pattern, Range lines, Check check);
@@ -39,5 +40,20 @@ void transpose(Stream, const TransposeTask& task);
 void assemble(Stream, const AssemblyTask& task);
 void count_blocks(Stream, const BlockingTask& task, int64_t* counts);
 void fill_blocks(Stream, const BlockingTask& task);
+
+void copy_selected(Stream, const LineSelection& task, const char* in, char* out,
+                   int64_t entry_bytes);
+void count_combined(Stream, const CombineTask& task, int64_t* starts);
+void combine(Stream, const CombineTask& task);
+void add_at(Stream, const GroupSums& task, IndexArray index);
+void sum_lines(Stream, const GroupSums& task, const Compressed& lines);
+
+void count_product(Stream, const SparseProductTask& task, int64_t most, int64_t* starts);
+void write_product_pattern(Stream, const SparseProductTask& task);
+void multiply_sparse(Stream, const SparseProductTask& task);
+void extremes(Stream, const ExtremeTask& task, bool smallest, void* ties);
+void winners_to_values(Stream, const ExtremeTask& task);
+void winners_to_rows(Stream, const ExtremeTask& task);
+void winners_to_dense(Stream, const ExtremeTask& task);
 
 }  // namespace sparse_ext::cpu

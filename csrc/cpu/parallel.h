@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/portability.h"
+#include "core/pattern.h"
 
 namespace sparse_ext::cpu {
 
@@ -93,6 +93,38 @@ void parallel_ranges(int64_t count, int64_t weight, const F& f) {
     const int64_t part = parts == 4 * threads ? task % threads * 4 + task / threads : task;
     f(part_begin(count, parts, part), part_begin(count, parts, part + 1));
   });
+}
+
+// Calls f(for_each_part) on each thread, where for_each_part(g) calls g(lines) for some parts of
+// the pattern's lines. They have about equal numbers of entries plus lines, each of cost `weight`.
+template <class F>
+void on_threads_with_lines(const Compressed& pattern, double weight, const F& f) {
+  struct WorkBefore {
+    const Compressed& pattern;
+    int64_t operator[](int64_t line) const {
+      return pattern.checked_entries(line, line).begin + line;
+    }
+  };
+  const int64_t work = pattern.nse + pattern.all_lines();
+  const int threads = threads_for(static_cast<double>(work) * weight);
+  const int64_t parts = threads == 1 ? 1 : 16 * threads;
+  std::vector<int64_t> bounds(parts + 1, pattern.all_lines());
+  bounds[0] = 0;
+  for (int64_t part = 1; part < parts; ++part) {
+    bounds[part] = first_at_least(WorkBefore{pattern}, bounds[part - 1], pattern.all_lines(),
+                                  part_begin(work, parts, part));
+  }
+  on_threads_with_own_tasks(threads, parts, [&](const auto& for_each_task) {
+    f([&](const auto& g) {
+      for_each_task([&](int64_t part) { g(Range{bounds[part], bounds[part + 1]}); });
+    });
+  });
+}
+
+// The same for threads that keep nothing between parts.
+template <class F>
+void parallel_lines(const Compressed& pattern, double weight, const F& f) {
+  on_threads_with_lines(pattern, weight, [&](const auto& for_each_part) { for_each_part(f); });
 }
 
 // Of the largest cache, or more than any has if that is unknown.

@@ -26,6 +26,9 @@ const Kernels& kernels() {
                              value_kernels(),
                              conversion_kernels(),
                              {wanted_order, spmm_needs, spmm, sddmm, reduce_rows},
+                             entry_kernels(),
+                             {count_product, write_product_pattern, multiply_sparse, extremes,
+                              winners_to_values, winners_to_rows, /*winners_to_dense=*/nullptr},
                              /*shortcuts=*/nullptr};
   return table;
 }

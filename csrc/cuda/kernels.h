@@ -10,6 +10,7 @@ const Kernels& kernels();
 KeyKernels key_kernels();
 ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
+EntryKernels entry_kernels();
 
 // Blocks from this size on go through shared-memory tiles.
 inline bool uses_tiles(int64_t block_rows, int64_t block_columns) {
@@ -26,5 +27,12 @@ SpmmNeeds spmm_needs(const SpmmTask& task);
 void spmm(Stream stream, const SpmmTask& task);
 void sddmm(Stream stream, const SddmmTask& task);
 void reduce_rows(Stream stream, const RowTask& task);
+
+void count_product(Stream stream, const SparseProductTask& task, int64_t most, int64_t* starts);
+void write_product_pattern(Stream stream, const SparseProductTask& task);
+void multiply_sparse(Stream stream, const SparseProductTask& task);
+void extremes(Stream stream, const ExtremeTask& task, bool smallest, void* ties);
+void winners_to_values(Stream stream, const ExtremeTask& task);
+void winners_to_rows(Stream stream, const ExtremeTask& task);
 
 }  // namespace sparse_ext::cuda

@@ -1,4 +1,6 @@
 // Into, between and out of the sparse layouts.
+#include "common/value_rows.h"
+#include "native/entries.h"
 #include "native/front.h"
 
 namespace sparse_ext {
@@ -46,6 +48,15 @@ RaggedResult tensor_to_ragged(const Tensor& x, Layout layout, OptionalSizes bloc
                    x.sym_sizes());
 }
 
+// The inputs are the mask and, unless it is `strided`, the source.
+Sparse at_sparse_mask(Inputs inputs, const OptionalTensor& strided, Layout layout,
+                      OptionalSizes blocksize, OptionalInt dense_dim, OptionalDtype index_dtype) {
+  check_ragged_layout(layout);
+  check_count(inputs, strided ? 1 : 2);
+  return masked(strided ? nullptr : &inputs[1], strided.value_or(Tensor()), inputs[0],
+                {layout, blocksize, dense_dim, index_dtype});
+}
+
 Sparse triplets(const Tensor& values, at::TensorList indices, SymIntArrayRef size) {
   check_strided("values", values);
   SPARSE_CHECK(values.dim() > 0 && values.dim() - 1 <= std::ssize(size),
@@ -60,6 +71,26 @@ RaggedResult triplets_to_ragged(const Tensor& values, at::TensorList indices, Sy
   const OperatorName scope("RaggedSparse.from_triplets");
   check_ragged_layout(layout);
   return to_python(converted(triplets(values, indices, size), {layout, blocksize}));
+}
+
+// (compressed, plain, offsets, order): the last two list the triplets of each cell. `size` has no
+// dense dimensions.
+std::tuple<Tensor, Tensor, Tensor, Tensor> plan_triplets(at::TensorList indices,
+                                                         SymIntArrayRef size, Layout layout,
+                                                         OptionalSizes blocksize) {
+  const OperatorName scope("TripletPlan");
+  check_ragged_layout(layout);
+  SPARSE_CHECK(!indices.empty() && indices[0].dim() > 0, "expected at least one vector of indices");
+  const SymInt count = indices[0].sym_size(-1);
+  const Sparse input = triplets(indices[0].new_empty_symint({count}, at::kByte), indices, size);
+  const SymFormat to = requested_format(size, {layout, blocksize}, nullptr);
+  const Grouping grouping = grouped(indices, input.format, to);
+  const SymInt cells = grouping.pattern.nse() * to.entry_size();
+  const bool is_narrow = fits_int32(0, count);
+  const Tensor offsets =
+      at::searchsorted(grouping.target, multiples_of(1, cells + 1, grouping.target), is_narrow);
+  const auto [compressed, plain, values, shape] = to_python(grouping.pattern, size);
+  return {compressed, plain, offsets, grouping.order.to(offsets.scalar_type())};
 }
 
 Tensor from_index_matrix(const Tensor& values, const Tensor& indices, IntArrayRef size,
@@ -129,6 +160,12 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_ragged(m, "to_torch", SPARSE_FORMAT ", int? nse, ScalarType? index_dtype",
                 ragged_to_torch);
   define_ragged(m, "to_ragged", SPARSE_MASKED, sparse_to_ragged);
+  define_for_several(m, "at_mask", "Tensor? strided, " SPARSE_FORMAT ", ScalarType? index_dtype",
+                     at_sparse_mask);
+  define(m,
+         "_ragged.plan_triplets(Tensor[] indices, SymInt[] size, Layout layout, int[2]? blocksize)"
+         " -> (Tensor, Tensor, Tensor, Tensor)",
+         plan_triplets, {at::Tag::pt2_compliant_tag});
   define(m, "_ragged.from_tensor(Tensor x, " SPARSE_MASKED ") -> " SPARSE_RAGGED_RESULT,
          tensor_to_ragged, {at::Tag::pt2_compliant_tag});
   define(m,

@@ -8,22 +8,6 @@
 namespace sparse_ext {
 namespace {
 
-// int32 indices stay so where a result of at most `nse` entries fits.
-ScalarType index_dtype_for(const Sparse& input, const SymFormat& format, const SymInt& nse,
-                           OptionalDtype requested) {
-  if (requested) {
-    return *requested;
-  }
-  const bool is_narrow =
-      std::all_of(input.indices.begin(), input.indices.end(),
-                  [](const Tensor& index) { return index.scalar_type() == at::kInt; });
-  const bool fits =
-      is_narrow && !format.is_coo() &&
-      (fits_int32(format.width(), format.matrices() * format.lines() * format.width()) ||
-       fits_int32(format.width(), nse));
-  return fits ? at::kInt : at::kLong;
-}
-
 Sparse with_index_dtype(Sparse sparse, ScalarType dtype) {
   SPARSE_CHECK(dtype == at::kLong || dtype == at::kInt,
                "expected index_dtype to be int32 or int64, got ", dtype);
@@ -41,18 +25,6 @@ Sparse with_index_dtype(Sparse sparse, ScalarType dtype) {
 Sparse from_parts(Tensor values, const Tensor& compressed, const Tensor& plain,
                   const SymFormat& format, OptionalInt largest) {
   return {std::move(values), indices_for(format.layout, compressed, plain), format, largest};
-}
-
-// `like` has no elements. The result's values stay connected to it, so that backward works.
-Sparse without_entries(const Tensor& like, const SymFormat& format, ScalarType index_dtype) {
-  const auto zeros = [&](SymIntArrayRef shape) {
-    return at::zeros_symint(shape, like.options().dtype(at::kLong));
-  };
-  const Tensor values = like.reshape_symint(format.values_shape(0));
-  return with_index_dtype(
-      format.is_coo() ? from_parts(values, {}, zeros({format.sparse_dim(), 0}), format, 0)
-                      : from_parts(values, zeros({format.offset_count()}), zeros({0}), format, 0),
-      index_dtype);
 }
 
 bool has_same_indices(const Sparse& input, const SymFormat& to) {
@@ -82,6 +54,30 @@ bool moves_whole_blocks(const SymFormat& from, const SymFormat& to, IntArrayRef 
          permutes_batch_only(from, dims);
 }
 
+bool splits_blocks(const SymFormat& from, const SymFormat& to, IntArrayRef dims) {
+  return from.is_blocked() && to.is_blocked() && dims.empty() && from.coalesced &&
+         to.block_rows > 1 && from.block_rows % to.block_rows == 0 &&
+         from.block_columns % to.block_columns == 0 && from.dense_dim == to.dense_dim &&
+         from.shape == to.shape;
+}
+
+// Each new block is first made contiguous. It then moves as a whole, and nothing has to be counted.
+Sparse with_split_blocks(const Sparse& input, const SymFormat& to, OptionalDtype index_dtype) {
+  const SymFormat& from = input.format;
+  const int64_t down = from.block_rows / to.block_rows;
+  const int64_t across = from.block_columns / to.block_columns;
+  const Tensor pieces = input.values.unflatten(2, {across, to.block_columns})
+                            .unflatten(1, {down, to.block_rows})
+                            .transpose(2, 3);
+  const SymFormat grid = from.grid().with_dense_shape(pieces.sym_sizes().slice(1));
+  DimVector dims = identity_order(grid.dim());
+  std::swap(dims[from.batch_dim() + 1], dims[from.batch_dim() + 2]);
+  Sparse result = rearranged({pieces, input.indices, grid}, to.grid(), dims, index_dtype);
+  result.format = to;
+  result.largest = input.largest ? OptionalInt(*input.largest * down * across) : std::nullopt;
+  return result;
+}
+
 // Known where every matrix keeps its own values, and gains none.
 OptionalInt largest_after(const Sparse& input, const SymFormat& to, IntArrayRef dims) {
   const SymFormat& from = input.format;
@@ -107,6 +103,32 @@ Tensor as_long_rows(const Tensor& dense, const SymFormat& format) {
 
 }  // namespace
 
+ScalarType index_dtype_for(const Sparse& input, const SymFormat& format, const SymInt& nse,
+                           OptionalDtype requested) {
+  if (requested) {
+    return *requested;
+  }
+  const bool is_narrow =
+      std::all_of(input.indices.begin(), input.indices.end(),
+                  [](const Tensor& index) { return index.scalar_type() == at::kInt; });
+  const bool fits =
+      is_narrow && !format.is_coo() &&
+      (fits_int32(format.width(), format.matrices() * format.lines() * format.width()) ||
+       fits_int32(format.width(), nse));
+  return fits ? at::kInt : at::kLong;
+}
+
+Sparse without_entries(const Tensor& like, const SymFormat& format, ScalarType index_dtype) {
+  const auto zeros = [&](SymIntArrayRef shape) {
+    return at::zeros_symint(shape, like.options().dtype(at::kLong));
+  };
+  const Tensor values = like.reshape_symint(format.values_shape(0));
+  return with_index_dtype(
+      format.is_coo() ? from_parts(values, {}, zeros({format.sparse_dim(), 0}), format, 0)
+                      : from_parts(values, zeros({format.offset_count()}), zeros({0}), format, 0),
+      index_dtype);
+}
+
 Sparse rearranged(const Sparse& input, const SymFormat& to, IntArrayRef permutation,
                   OptionalDtype index_dtype) {
   const SymFormat& from = input.format;
@@ -130,6 +152,9 @@ Sparse rearranged(const Sparse& input, const SymFormat& to, IntArrayRef permutat
     result.format = to;
     return result;
   }
+  if (splits_blocks(from, to, dims)) {
+    return with_split_blocks(input, to, index_dtype);
+  }
 
   const SymRearrangement move{from, to, DimVector(dims)};
   const SymInt unit = move.unit();
@@ -144,18 +169,13 @@ Sparse rearranged(const Sparse& input, const SymFormat& to, IntArrayRef permutat
   const bool merge = !from.coalesced || unit != to.entry_size();
   const Rearranged moved = rearrange(input.values, input.indices, move,
                                      {.unit = unit, .merge = merge, .index_dtype = dtype});
-  Sparse result = from_parts(moved.values, moved.compressed, moved.plain, to.with_coalesced(true),
-                             merge ? std::nullopt : largest_after(input, to, dims));
-  if (const Tensor largest = internals::unwrapped(moved.largest);
-      merge && largest.is_cpu() && !internals::is_traced(largest)) {
-    result.largest = *largest.const_data_ptr<int64_t>();
-  }
-  return result;
+  return from_parts(moved.values, moved.compressed, moved.plain, to.with_coalesced(true),
+                    merge ? known_number(moved.largest) : largest_after(input, to, dims));
 }
 
 bool has_to_count(const SymFormat& from, const SymFormat& to) {
   return to.numel() != 0 &&
-         (!from.coalesced || (!moves_whole_blocks(from, to, {}) &&
+         (!from.coalesced || (!moves_whole_blocks(from, to, {}) && !splits_blocks(from, to, {}) &&
                               SymRearrangement{from, to}.unit() != to.entry_size()));
 }
 

@@ -42,6 +42,53 @@ RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape) {
   return arrays;
 }
 
+std::vector<Tensor> to_python(const Array& result, SymIntArrayRef) {
+  if (const Tensor* strided = std::get_if<Tensor>(&result)) {
+    return {*strided};
+  }
+  const auto [compressed, plain, values, shape] = to_python(std::get<Sparse>(result));
+  return {compressed, plain, values, *shape};
+}
+
+Tensor to_torch(const Array& result, const Sparse& input) {
+  return std::visit([&](const auto& array) { return to_torch(array, input); }, result);
+}
+
+std::vector<Sparse> operands(const char* argument, at::TensorList arrays, IntArrayRef layouts,
+                             SymIntArrayRef shapes, Order order) {
+  std::vector<Sparse> inputs;
+  inputs.reserve(layouts.size());
+  for (const int64_t code : layouts) {
+    const size_t count = code == 0 ? 1 : 3;
+    const int64_t rank = code == 0 || shapes.empty() ? -1 : concrete(shapes[0]);
+    SPARSE_CHECK(arrays.size() >= count && (code == 0 || (rank >= 0 && rank < std::ssize(shapes))),
+                 "expected arrays and shapes for ", layouts.size(), " matrices");
+    inputs.push_back(code == 0 ? unpacked(argument, arrays[0], order)
+                               : ragged(arrays[0], arrays[1], arrays[2], shapes.slice(1, rank),
+                                        SymFormat::decode({code, 1, 1, 1, 0, 0, 0}).layout));
+    arrays = arrays.slice(count);
+    shapes = shapes.slice(rank + 1);
+  }
+  return inputs;
+}
+
+Sparse as_ragged_result(Sparse result, Inputs inputs, IntArrayRef layouts) {
+  if (result.format.is_coo()) {
+    result = converted(result, {Layout::SparseCsr});
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (layouts[i] == 0) {
+      result = unshared(std::move(result), inputs[i]);
+    }
+  }
+  return result;
+}
+
+Array as_ragged_result(const Array& result, Inputs inputs, IntArrayRef layouts) {
+  const Sparse* sparse = std::get_if<Sparse>(&result);
+  return sparse != nullptr ? Array(as_ragged_result(*sparse, inputs, layouts)) : result;
+}
+
 namespace {
 
 // For the constructor and with_values.

@@ -23,6 +23,27 @@ inline Tensor to_python(Tensor result, SymIntArrayRef) {
   return result;
 }
 
+// A strided tensor alone, or the four above.
+std::vector<Tensor> to_python(const Array& result, SymIntArrayRef);
+
+// Sparse inputs of either kind. `layouts` has a number for each. It is 0 for a torch tensor, which
+// is the next of `arrays`. Otherwise it is the code of the layout of the next three, a RaggedSparse
+// whose rank and sizes are the next of `shapes`.
+std::vector<Sparse> operands(const char* argument, at::TensorList arrays, IntArrayRef layouts,
+                             SymIntArrayRef shapes, Order order = Order::Sorted);
+// As CSR if it is COO, and with no array of a torch tensor among the inputs.
+Sparse as_ragged_result(Sparse result, Inputs inputs, IntArrayRef layouts);
+Array as_ragged_result(const Array& result, Inputs inputs, IntArrayRef layouts);
+
+// Two overloads must differ in more than their names, or torch aborts at exit.
+template <class Result>
+std::string ragged_schema(const char* name, std::string_view first, std::string_view rest) {
+  return c10::str("_ragged.", name, "(", first, rest.empty() ? "" : ", ", rest, ") -> ",
+                  std::is_same_v<Result, Sparse>  ? SPARSE_RAGGED_RESULT
+                  : std::is_same_v<Result, Array> ? "Tensor[]"
+                                                  : "Tensor");
+}
+
 template <class Function>
 void define(torch::Library& m, const std::string& schema, Function function,
             const std::vector<at::Tag>& tags = {}) {
@@ -36,11 +57,9 @@ void define(torch::Library& m, const std::string& schema, Function function,
 template <class Result, class... Arguments>
 void define_ragged(torch::Library& m, const char* name, std::string_view arguments,
                    Result (*function)(const Sparse&, Arguments...)) {
-  const auto schema =
-      c10::str("_ragged.", name,
-               "(Tensor compressed, Tensor plain, Tensor values, SymInt[] size, Layout own_layout",
-               arguments.empty() ? "" : ", ", arguments, ") -> ",
-               std::is_same_v<Result, Sparse> ? SPARSE_RAGGED_RESULT : "Tensor");
+  const std::string schema = ragged_schema<Result>(
+      name, "Tensor compressed, Tensor plain, Tensor values, SymInt[] size, Layout own_layout",
+      arguments);
   const auto run = [name, function](const Tensor& compressed, const Tensor& plain,
                                     const Tensor& values, SymIntArrayRef shape, Layout layout,
                                     Arguments... rest) {
@@ -50,13 +69,48 @@ void define_ragged(torch::Library& m, const char* name, std::string_view argumen
   define(m, schema, run, {at::Tag::pt2_compliant_tag});
 }
 
+// The same for a function of several sparse inputs, of which some are ragged.
+template <class Result, class... Arguments>
+void define_for_several(torch::Library& m, const char* name, std::string_view arguments,
+                        Result (*function)(Inputs, Arguments...)) {
+  const auto run = [name, function](at::TensorList arrays, IntArrayRef layouts,
+                                    SymIntArrayRef shapes, Arguments... rest) {
+    const OperatorName scope(name);
+    const std::vector<Sparse> inputs = operands("the operands", arrays, layouts, shapes);
+    return to_python(as_ragged_result(function(inputs, rest...), inputs, layouts), {});
+  };
+  const std::string first =
+      c10::str("Tensor[] arrays_to_", name, ", int[] layouts, SymInt[] shapes");
+  define(m, ragged_schema<Result>(name, first, arguments), run, {at::Tag::pt2_compliant_tag});
+}
+
+inline Tensor to_torch(const Sparse& result, const Sparse& input) {
+  return packed(result, input);
+}
+inline Tensor to_torch(Tensor result, const Sparse&) {
+  return result;
+}
+Tensor to_torch(const Array& result, const Sparse& input);
+
 // The body of the public function `name`, whose sparse argument is called `argument`.
 template <class Function, class... Arguments>
 Tensor on_torch_tensor(const char* name, const char* argument, const Tensor& tensor,
                        Function function, const Arguments&... arguments) {
   const OperatorName scope(name);
   const Sparse input = unpacked(argument, tensor);
-  return packed(function(input, arguments...), input);
+  return to_torch(function(input, arguments...), input);
+}
+
+template <class Function, class... Arguments>
+Tensor on_torch_tensors(const char* name, const char* argument, at::TensorList tensors,
+                        Function function, const Arguments&... arguments) {
+  const OperatorName scope(name);
+  const std::vector<Sparse> inputs = operands(argument, tensors, DimVector(tensors.size(), 0), {});
+  Sparse result = function(inputs, arguments...);
+  for (const Sparse& input : inputs) {
+    result = unshared(std::move(result), input);
+  }
+  return packed(result, {});
 }
 
 }  // namespace sparse_ext

@@ -11,6 +11,16 @@
 namespace sparse_ext {
 namespace {
 
+// The elements that lie together in both the values and the strided tensor.
+SymInt contiguous_unit(const SymFormat& format) {
+  return format.dense_size() * format.block_columns;
+}
+
+// A vector of such runs, as COO.
+SymFormat flat_format(const SymFormat& format, const SymInt& unit) {
+  return {Layout::Sparse, {format.numel() / unit, unit}, 1};
+}
+
 struct SortedUnits {
   Tensor values;
   Tensor positions;  // In the flattened tensor, counted in units.
@@ -22,12 +32,6 @@ SortedUnits sorted_units(const Sparse& input, const SymInt& unit) {
       input.values, input.indices, SymRearrangement{input.format, flat_format(input.format, unit)},
       {.unit = unit, .with_maps = true});
   return {sorted.values, sorted.plain[0], sorted.source};
-}
-
-Sparse pattern_of(const Sparse& input) {
-  const Tensor& index = input.indices.back();
-  const Tensor flag = index.new_zeros({}, index.options().dtype(at::kBool));
-  return input.with_values(flag.expand_symint(input.format.values_shape(input.nse())));
 }
 
 template <class Source>
@@ -53,14 +57,6 @@ Sparse masked_by(const Tensor& mask, const Request& request, SymIntArrayRef shap
 
 }  // namespace
 
-SymInt contiguous_unit(const SymFormat& format) {
-  return format.dense_size() * format.block_columns;
-}
-
-SymFormat flat_format(const SymFormat& format, const SymInt& unit) {
-  return {Layout::Sparse, {format.numel() / unit, unit}, 1};
-}
-
 Tensor values_at(const Sparse& source, const Sparse& pattern) {
   const SymDimVector shape = pattern.format.values_shape(pattern.nse());
   if (TORCH_GUARD_OR_FALSE(product(shape).sym_eq(0))) {
@@ -69,7 +65,7 @@ Tensor values_at(const Sparse& source, const Sparse& pattern) {
   }
   const SymInt unit = gcd(contiguous_unit(source.format), contiguous_unit(pattern.format));
   const SortedUnits given = sorted_units(source, unit);
-  const SortedUnits wanted = sorted_units(pattern_of(pattern), unit);
+  const SortedUnits wanted = sorted_units(filled_with_true(pattern), unit);
   const SymInt count = wanted.order.sym_size(0);
   // Each given unit adds to the first wanted one at its position, and all wanted there read that.
   // Past the last is one more, at a position that nothing has.
@@ -91,7 +87,7 @@ Sparse with_repeats_zeroed(const Sparse& input) {
   }
   const Sparse entries{
       {}, input.indices, input.format.is_coo() ? input.format : input.format.grid()};
-  const SortedUnits sorted = sorted_units(pattern_of(entries), input.format.entry_size());
+  const SortedUnits sorted = sorted_units(filled_with_true(entries), input.format.entry_size());
   const Tensor is_first = at::searchsorted(sorted.positions, sorted.positions) ==
                           at::arange(sorted.order.size(0), sorted.order.options());
   return input.with_values(
@@ -110,6 +106,40 @@ Sparse masked(const Tensor& source, const Tensor& mask, const Request& request) 
   return masked_by(mask, request, source.sym_sizes(), nullptr, [&](const Sparse& pattern) {
     return call::gather_dense(source, pattern.indices, pattern.format.encode());
   });
+}
+
+Sparse masked(const Sparse* source, const Tensor& strided, const Sparse& mask,
+              const Request& request) {
+  check_strided("x", source != nullptr ? source->values : strided, mask.values);
+  const SymIntArrayRef own = source != nullptr ? source->format.sizes() : strided.sym_sizes();
+  // The mask lacks the dense dimensions if its shape does not fit the end of that of x.
+  const int64_t lacking = request.dense_dim ? *request.dense_dim - mask.format.dense_dim
+                          : broadcast(own, mask.format.shape) ? 0
+                                                              : std::ssize(own) - mask.format.dim();
+  SPARSE_CHECK(lacking <= std::ssize(own), "expected dense_dim up to ", own.size(), ", got ",
+               request.dense_dim.value_or(0));
+  const bool is_bool = mask.values.scalar_type() == at::kBool;
+  Sparse flags = is_bool ? mask : filled_with_true(mask);
+  for (int64_t dim = 0; dim < lacking; ++dim) {
+    flags = {flags.values.unsqueeze(-1), flags.indices, flags.format.with_dense_dim(1)};
+  }
+  const auto shape = broadcast(own, flags.format.shape);
+  SPARSE_CHECK(shape.has_value(), "expected x and mask whose shapes broadcast, got ", own, " and ",
+               mask.format.sizes());
+  const bool follows_source = source != nullptr && !mask.format.is_blocked();
+  Request complete = request;
+  complete.dense_dim =
+      request.dense_dim.value_or(std::min<int64_t>(flags.format.dense_dim, std::ssize(*shape) - 2));
+  const SymFormat to =
+      requested_format(*shape, complete, follows_source ? &source->format : &mask.format);
+  const Sparse whole = expanded_to(flags, *shape);
+  const Sparse pattern = rearranged(whole, to, {}, request.index_dtype);
+  const Tensor values =
+      source != nullptr
+          ? values_at(expanded_to(*source, *shape), pattern)
+          : beside(pattern, strided).second.expand_symint(pattern.values.sym_sizes()).contiguous();
+  const bool has_gaps = is_bool || has_to_count(whole.format.with_coalesced(true), to);
+  return pattern.with_values(has_gaps ? kept(values, pattern.values) : values);
 }
 
 Tensor to_strided(const Sparse& input) {

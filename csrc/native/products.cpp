@@ -5,21 +5,6 @@
 namespace sparse_ext {
 namespace {
 
-// The same tensor as compressed matrices with no dense dimensions; a vector becomes one row. A
-// hybrid tensor's last dimension becomes a block.
-Sparse as_matrices(const Sparse& input, bool prefers_columns) {
-  const SymFormat& format = input.format;
-  if (!format.is_coo() && format.dense_dim == 0) {
-    return input;
-  }
-  const bool is_vector = format.dim() == 1;
-  const bool is_hybrid = format.dense_dim > 0;
-  SymFormat matrices{compressed_layout(is_hybrid, prefers_columns && !is_hybrid && !is_vector),
-                     with_rank(format.shape, 2)};
-  matrices.block_columns = is_hybrid ? std::max<int64_t>(concrete(format.shape.back()), 1) : 1;
-  return rearranged(input, matrices);
-}
-
 Tensor with_batch_dims(const Tensor& matrices, size_t count) {
   Tensor result = matrices;
   while (result.dim() < static_cast<int64_t>(count) + 2) {
@@ -30,9 +15,7 @@ Tensor with_batch_dims(const Tensor& matrices, size_t count) {
 
 // `bias` is for the last dimension of the result, with the sparse operand on the right.
 Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
-                         const std::optional<Tensor>& bias) {
-  SPARSE_CHECK(!is_sparse(dense),
-               "expected one sparse and one strided operand, got two sparse ones");
+                         const std::optional<Tensor>& bias, Reduction kind = Reduction::Sum) {
   check_strided("the other operand", dense, sparse.values);
   const auto shapes = [&] {
     return sparse_is_left ? c10::str(sparse.format.sizes(), " and ", dense.sym_sizes())
@@ -55,8 +38,10 @@ Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_
   SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ",
                shapes());
   a.format.shape = with_rank(a.format.shape, batch->size() + 2);
-  Tensor out = call::multiply(a.values, a.indices, a.format.encode(),
-                              with_batch_dims(b, batch->size()), *batch, 1, flips, bias);
+  const Tensor operand = with_batch_dims(b, batch->size());
+  Tensor out = kind == Reduction::Sum ? call::multiply(a.values, a.indices, a.format.encode(),
+                                                       operand, *batch, 1, flips, bias)
+                                      : reduced_product(a, operand, *batch, kind);
   if (sparse_is_vector) {
     out = out.squeeze(-2);
   }
@@ -65,6 +50,12 @@ Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_
 
 Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left) {
   return product_with_bias(sparse, dense, sparse_is_left, std::nullopt);
+}
+
+Tensor multiplied_and_reduced(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
+                              std::string_view reduce) {
+  return product_with_bias(sparse, dense, sparse_is_left, std::nullopt, reduction_named(reduce))
+      .contiguous();
 }
 
 Tensor linear(const Sparse& weight, const Tensor& x, const std::optional<Tensor>& bias) {
@@ -135,14 +126,31 @@ Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::S
 
 }  // namespace
 
-Tensor matmul(const Tensor& a, const Tensor& b) {
+Sparse as_matrices(const Sparse& input, bool prefers_columns) {
+  const SymFormat& format = input.format;
+  if (!format.is_coo() && format.dense_dim == 0) {
+    return input;
+  }
+  const bool is_vector = format.dim() == 1;
+  const bool is_hybrid = format.dense_dim > 0;
+  SymFormat matrices{compressed_layout(is_hybrid, prefers_columns && !is_hybrid && !is_vector),
+                     with_rank(format.shape, 2)};
+  matrices.block_columns = is_hybrid ? std::max<int64_t>(concrete(format.shape.back()), 1) : 1;
+  return rearranged(input, matrices);
+}
+
+Tensor matmul(const Tensor& a, const Tensor& b, std::string_view reduce) {
   const OperatorName scope("matmul");
   SPARSE_CHECK(a.defined() && b.defined(), "expected a and b to be tensors, got None");
-  SPARSE_CHECK(is_sparse(a) != is_sparse(b),
-               "expected one sparse and one strided operand, got layouts ", a.layout(), " and ",
-               b.layout());
-  Tensor result =
-      is_sparse(a) ? multiplied(unpacked("a", a), b, true) : multiplied(unpacked("b", b), a, false);
+  SPARSE_CHECK(is_sparse(a) || is_sparse(b), "expected a sparse operand, got layouts ", a.layout(),
+               " and ", b.layout());
+  SPARSE_CHECK(is_sparse(a) != is_sparse(b) || reduce == "sum",
+               "expected reduce='sum' for two sparse operands, got '", reduce, "'");
+  if (is_sparse(a) && is_sparse(b)) {
+    return on_torch_tensors("matmul", "a and b", {a, b}, sparse_product);
+  }
+  Tensor result = is_sparse(a) ? multiplied_and_reduced(unpacked("a", a), b, true, reduce)
+                               : multiplied_and_reduced(unpacked("b", b), a, false, reduce);
   watch_values(result, is_sparse(a) ? a : b);
   return result;
 }
@@ -153,8 +161,10 @@ Tensor masked_matmul(const Tensor& x, const Tensor& y, const Tensor& mask, const
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
-  define(m, "matmul(Tensor a, Tensor b) -> Tensor", matmul);
+  define(m, "matmul(Tensor a, Tensor b, *, str reduce='sum') -> Tensor", matmul);
   define_ragged(m, "matmul", "Tensor other, bool sparse_is_left", multiplied);
+  define_ragged(m, "reduced_matmul", "Tensor other, bool sparse_is_left, str reduce",
+                multiplied_and_reduced);
   define_ragged(m, "linear", "Tensor x, Tensor? bias", linear);
   define(m,
          "masked_matmul(Tensor x, Tensor y, Tensor mask, *, Scalar scale=1.0, Scalar fill=0.0) -> "

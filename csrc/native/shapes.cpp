@@ -1,8 +1,6 @@
-// reshape and permute: the rules for the format of their results.
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-
+// reshape, permute and expand: the rules for the format of their results.
+#include "common/value_rows.h"
+#include "native/entries.h"
 #include "native/front.h"
 
 namespace sparse_ext {
@@ -127,7 +125,71 @@ Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
   return rearranged(input, format, dims);
 }
 
+// Each entry goes to every place along the sparse dimensions that grow.
+Sparse with_entries_repeated(const Sparse& input, const SymFormat& to) {
+  const SymFormat grid = to.grid();
+  const SymDimVector own = with_rank(input.format.entries().shape, to.sparse_dim());
+  const SymDimVector strides = broadcast_strides(grid.sparse_shape());
+  const size_t added = own.size() - input.format.sparse_dim();
+  Tensor positions = entry_positions(input, SymIntArrayRef(strides).slice(added));
+  SymInt copies = 1;
+  bool are_sorted = !to.is_column_major();
+  for (size_t dim = own.size(); dim-- > 0;) {
+    if (own[dim] != grid.shape[dim]) {
+      positions = multiples_of(strides[dim], grid.shape[dim], positions)
+                      .unsqueeze(1)
+                      .add(positions)
+                      .flatten();
+      copies = copies * grid.shape[dim];
+      are_sorted = are_sorted && product(SymIntArrayRef(own).slice(0, dim)) == 1;
+    }
+  }
+  const Tensor values = input.values.unsqueeze(0)
+                            .expand_symint(joined({copies}, input.values.sym_sizes()))
+                            .flatten(0, 1);
+  Sparse result = from_positions(values, positions, are_sorted, grid,
+                                 index_dtype_for(input, to, input.nse() * copies));
+  result.format = to;
+  return result;
+}
+
+Sparse expanded_as_asked(const Sparse& input, SymIntArrayRef sizes) {
+  const SymFormat& format = input.format;
+  SymDimVector shape(sizes);
+  bool fits = std::ssize(sizes) >= format.dim();
+  for (int64_t dim = 0; fits && dim < format.dim(); ++dim) {
+    SymInt& size = shape[sizes.size() - format.dim() + dim];
+    size = size == -1 ? format.shape[dim] : size;
+    fits = format.shape[dim] == 1 || size == format.shape[dim];
+  }
+  SPARSE_CHECK(fits, "expected sizes that shape ", format.sizes(), " broadcasts to, got ", sizes);
+  input.check_contents();
+  return expanded_to(input, shape);
+}
+
 }  // namespace
+
+Sparse expanded_to(const Sparse& original, SymIntArrayRef shape) {
+  if (original.format.sizes() == shape) {
+    return original;
+  }
+  const SymFormat to = original.format.with_shape(shape).check();
+  Sparse input = original;
+  if (input.format.dense_shape() != to.dense_shape()) {
+    input.values = input.values.expand_symint(to.values_shape(input.nse()));
+    input.format = input.format.with_dense_shape(to.dense_shape());
+  }
+  const SymFormat& from = input.format;
+  if (from.shape == to.shape) {
+    return input;
+  }
+  if (to.numel() == 0) {
+    return without_entries(no_values(input), to, index_dtype_for(input, to, 0));
+  }
+  return !to.is_coo() && from.rows() == to.rows() && from.columns() == to.columns()
+             ? expanded(input, to.batch_shape())
+             : with_entries_repeated(input, to);
+}
 
 Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape) {
   const SymFormat& format = input.format;
@@ -151,13 +213,11 @@ Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape) {
   const SymInt copies = result.matrices() / format.matrices();
   const Tensor offsets =
       fits_int32(0, input.nse() * copies) ? input.indices[0] : input.indices[0].to(at::kLong);
-  const Tensor before =
-      at::arange(at::Scalar(copies), offsets.options()).unsqueeze(1) * at::Scalar(input.nse());
   const auto repeated = [&](const Tensor& t) {
     return t.repeat_symint(joined({copies}, SymDimVector(t.dim() - 1, 1)));
   };
   return rearranged({repeated(input.values),
-                     {at::cat({offsets.slice(0, 0, 1), (offsets.slice(0, 1) + before).flatten()}),
+                     {repeated_offsets(offsets, input.nse(), copies),
                       repeated(input.indices[1].to(offsets.dtype()))},
                      tiled,
                      input.largest},
@@ -184,6 +244,7 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_ragged(m, "reshape_to_coo", "SymInt[] shape, int[2]? blocksize, int? dense_dim",
                 reshaped_to_coo);
   define(m, "permute(Tensor s, int[] dims) -> Tensor", permute);
+  define_ragged(m, "expand", "SymInt[] sizes", expanded_as_asked);
   define_ragged(m, "permute", "int[] dims", permuted);
 }
 

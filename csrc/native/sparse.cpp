@@ -53,6 +53,53 @@ void check_strided(const char* argument, const Tensor& tensor, const Tensor& com
                companion.device(), ", got it on ", tensor.device());
 }
 
+void check_count(Inputs inputs, size_t count) {
+  SPARSE_CHECK(inputs.size() == count, "expected ", count, " sparse operands, got ", inputs.size());
+}
+
+void check_arithmetic(ScalarType dtype) {
+  SPARSE_CHECK(
+      dtype == at::kBFloat16 || (dtype <= at::kBool && dtype != at::kComplexHalf),
+      "expected values of bool, uint8, a signed integer dtype, float16, bfloat16, float32, "
+      "float64, complex64 or complex128, got ",
+      dtype);
+}
+
+ScalarType widened(ScalarType dtype) {
+  return c10::isIntegralType(dtype, /*includeBool=*/true) ? at::kLong
+                                                          : c10::promoteTypes(dtype, at::kFloat);
+}
+
+OptionalInt known_number(const Tensor& number) {
+  const Tensor plain = internals::unwrapped(number);
+  const bool is_there = plain.is_cpu() && !internals::is_traced(plain) && plain.numel() == 1;
+  const int64_t value = is_there ? *plain.const_data_ptr<int64_t>() : -1;
+  return value >= 0 ? OptionalInt(value) : std::nullopt;
+}
+
+bool shares_pattern(const Sparse& a, const Sparse& b) {
+  const auto is_same = [](const Tensor& first, const Tensor& second) {
+    const Tensor x = internals::unwrapped(first);
+    const Tensor y = internals::unwrapped(second);
+    return x.is_same(y) || (!internals::is_traced(x) && !internals::is_traced(y) && !x.is_meta() &&
+                            x.const_data_ptr() == y.const_data_ptr() && x.dtype() == y.dtype() &&
+                            x.sizes() == y.sizes() && x.strides() == y.strides());
+  };
+  return std::equal(a.indices.begin(), a.indices.end(), b.indices.begin(), b.indices.end(),
+                    is_same) &&
+         a.format.coalesced && a.format.cells() == b.format.cells();
+}
+
+Sparse filled_with_true(const Sparse& input) {
+  const Tensor flag = input.indices.back().new_ones({}, at::kBool);
+  return input.with_values(flag.expand_symint(input.format.values_shape(input.nse())));
+}
+
+Tensor no_values(const Sparse& input) {
+  input.check_contents();
+  return input.values.slice(0, 0, 0).flatten();
+}
+
 SymFormat requested_format(SymIntArrayRef shape, const Request& request, const SymFormat* input) {
   SymFormat format{request.layout ? *request.layout : input->layout, SymDimVector(shape)};
   if (request.dense_dim) {

@@ -4,6 +4,8 @@
 // with symbolic shapes and NSEs.
 #pragma once
 
+#include <variant>
+
 #include "common/format.h"
 #include "common/private_api.h"
 
@@ -30,6 +32,11 @@ struct Sparse {
   Sparse transposed() const;
 };
 
+using Inputs = c10::ArrayRef<Sparse>;
+using Array = std::variant<Tensor, Sparse>;
+
+enum class Reduction { Sum, Mean, Amax, Amin };
+
 // What the caller asks of a result. Whatever is missing follows the input.
 struct Request {
   std::optional<Layout> layout = std::nullopt;
@@ -42,10 +49,27 @@ int64_t wrapped_dim(const char* argument, int64_t dim, int64_t rank);
 void check_strided(const char* argument, const Tensor& tensor);
 // Also that it is on the device of `companion`: one meta tensor would silently make a meta result.
 void check_strided(const char* argument, const Tensor& tensor, const Tensor& companion);
+void check_count(Inputs inputs, size_t count);
+// That ATen can compute with it.
+void check_arithmetic(ScalarType dtype);
+// In which sums and products are taken.
+ScalarType widened(ScalarType dtype);
+// The number that an operator gives on the CPU, unless it is traced, or negative for unknown.
+OptionalInt known_number(const Tensor& number);
+// Whether both are coalesced, and have the very same index arrays.
+bool shares_pattern(const Sparse& a, const Sparse& b);
+Sparse filled_with_true(const Sparse& input);
+// An empty vector that keeps a result connected to the input, whose contents are checked.
+Tensor no_values(const Sparse& input);
 // `input` gives the defaults. It is null for a strided one, which needs a layout and any blocksize.
 SymFormat requested_format(SymIntArrayRef shape, const Request& request, const SymFormat* input);
 
 // formats.cpp
+// int32 indices stay so where a result of at most `nse` entries fits.
+ScalarType index_dtype_for(const Sparse& input, const SymFormat& format, const SymInt& nse,
+                           OptionalDtype requested = std::nullopt);
+// `like` has no elements. The result's values stay connected to it, so that backward works.
+Sparse without_entries(const Tensor& like, const SymFormat& format, ScalarType index_dtype);
 Sparse rearranged(const Sparse& input, const SymFormat& format, IntArrayRef dims = {},
                   OptionalDtype index_dtype = std::nullopt);
 // Whether that has to count the result's entries, for which the host waits.
@@ -59,10 +83,6 @@ Sparse from_strided(const Tensor& dense, const Request& request, bool pads,
                     OptionalInt nse = std::nullopt);
 
 // masking.cpp
-// The elements that lie together in both the values and the strided tensor.
-SymInt contiguous_unit(const SymFormat& format);
-// A vector of such runs, as COO.
-SymFormat flat_format(const SymFormat& format, const SymInt& unit);
 // The values that `source` has at the entries of `pattern`, whose own values are not used.
 Tensor values_at(const Sparse& source, const Sparse& pattern);
 // Zeroes all but the first of the entries at each position.
@@ -70,10 +90,37 @@ Sparse with_repeats_zeroed(const Sparse& input);
 // The pattern of `mask`, with the values that `source` has there and zeros where it is false.
 Sparse masked(const Sparse& source, const Tensor& mask, const Request& request);
 Sparse masked(const Tensor& source, const Tensor& mask, const Request& request);
+// The same for a sparse mask. `source` is null if the values come from `strided`.
+Sparse masked(const Sparse* source, const Tensor& strided, const Sparse& mask,
+              const Request& request);
 Tensor to_strided(const Sparse& input);
 
 // shapes.cpp
 // Repeats the matrices of a compressed batch, by broadcasting's rules.
 Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape);
+// Any dimensions, of any layout.
+Sparse expanded_to(const Sparse& input, SymIntArrayRef shape);
+
+// arithmetic.cpp
+// For `x`, which may also be a scalar on the CPU.
+void check_operand(const Tensor& x, const Sparse& sparse);
+// `input` with its sparse dimensions broadcast against `x`, and what `x` has at its values, in a
+// shape that broadcasts against them.
+std::pair<Sparse, Tensor> beside(const Sparse& input, const Tensor& x);
+
+// reductions.cpp
+Reduction reduction_named(std::string_view name);
+Array reduced(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only,
+              Reduction kind);
+
+// products.cpp
+// The same tensor as compressed matrices with no dense dimensions; a vector becomes one row. A
+// hybrid tensor's last dimension becomes a block.
+Sparse as_matrices(const Sparse& input, bool prefers_columns);
+
+// sparse_products.cpp
+Sparse sparse_product(Inputs two);
+// Both operands have every dimension of `batch`, or 1.
+Tensor reduced_product(const Sparse& a, const Tensor& b, SymIntArrayRef batch, Reduction kind);
 
 }  // namespace sparse_ext

@@ -88,12 +88,71 @@ Tensor row_softmax(const Tensor& values, const Tensor& compressed);
 Tensor row_softmax_backward(const Tensor& grad, const Tensor& output, const Tensor& compressed);
 Tensor row_sum(const Tensor& values, const Tensor& compressed);  // At every place of the row.
 
+// Each cell's coordinates times `strides`, in the order of the values. There are no dense
+// dimensions.
+Tensor positions(TensorList indices, SymIntArrayRef format, SymIntArrayRef strides);
+// As int64. With `wraps`, negative ones count from the end.
+Tensor checked_index(const Tensor& index, SymInt size, bool wraps);
+// The entry at each of the positions line * width + plain, or -1.
+Tensor find(TensorList indices, SymIntArrayRef format, const Tensor& positions);
+
+// Over rows: out[i] = values[index[i]], and its adjoint. An index may repeat, and a negative one
+// stands for zeros.
+Tensor take(const Tensor& values, const Tensor& index);
+Tensor add_at(const Tensor& values, const Tensor& index, SymInt size);
+// The sum of each line's rows, which `order`, a permutation, may list.
+Tensor sum_lines(const Tensor& values, const Tensor& compressed, const OptionalTensor& order);
+
+// The next operators make a pattern, and give the largest NSE of a matrix, or -1, as one element on
+// the CPU. The host waits unless they are told `nse`. Values that they take must be constants.
+//
+// (compressed, plain, each entry's source, largest)
+using Selected = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+Selected filter(TensorList indices, SymIntArrayRef format, const Tensor& keep,
+                std::optional<SymInt> nse);
+// A negative line is empty. With `values`, the new ones come in place of the source.
+Selected select_lines(TensorList indices, SymIntArrayRef format, const Tensor& lines,
+                      SymIntArrayRef new_format, const OptionalTensor& values,
+                      std::optional<SymInt> nse, ScalarType index_dtype);
+// The union or the intersection: (compressed, plain, source in a, source in b, largest). With both
+// operands' `values`, their sum comes in place of the sources.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> combine(TensorList a, TensorList b,
+                                                           SymIntArrayRef format, bool intersects,
+                                                           TensorList values,
+                                                           ScalarType index_dtype);
+
+// From here on, a pair of indices is one CSR matrix with as many lines as it has.
+//
+// The lines of all pairs. If `is_diagonal`, each pair's columns come after those before it.
+std::tuple<Tensor, Tensor> join(TensorList indices, SymIntArrayRef widths, bool is_diagonal,
+                                ScalarType index_dtype);
+
+// The (compressed, plain, largest) of x @ y, which has `format`.
+std::tuple<Tensor, Tensor, Tensor> product_pattern(TensorList x, TensorList y,
+                                                   SymIntArrayRef format, int64_t value_bytes,
+                                                   ScalarType index_dtype);
+// The values of x @ y, or of x @ y^T, at a third pattern. `indices` has all three, and `width` is
+// that of y. Values are (nse, m, k) and (nse, k, n) either way.
+Tensor product_at(const Tensor& x, const Tensor& y, TensorList indices, SymInt width,
+                  bool transposes);
+
+// A product with a strided matrix whose rows take the largest or the smallest term: (rows, a bit
+// for each term that won, their number for each result). The last two have no rows unless asked
+// for.
+std::tuple<Tensor, Tensor, Tensor> extremes(const Tensor& values, const Tensor& dense,
+                                            TensorList indices, bool smallest, bool with_winners);
+// Given two of the three, the third: the sums of their products at the winners.
+Tensor at_winners(const OptionalTensor& values, const OptionalTensor& dense,
+                  const OptionalTensor& rows, const Tensor& winners, TensorList indices,
+                  SymInt width);
+
 }  // namespace sparse_ext::ops
 
 // X(name, schema) for each of the above. Its registered name has a leading underscore.
 // clang-format off
 #define SPARSE_PATTERN "Tensor[] indices, SymInt[] format"
 #define SPARSE_MAPS "Tensor? source, Tensor? target, SymInt size"
+#define SPARSE_SELECTED " -> (Tensor compressed, Tensor plain, Tensor source, Tensor largest)"
 #define SPARSE_COMPONENTS(X) \
   X(check_pattern, "(" SPARSE_PATTERN ") -> ()") \
   X(compress, "(Tensor dense, SymInt[] format, bool padded, int? nse, ScalarType index_dtype)" \
@@ -119,5 +178,27 @@ Tensor row_sum(const Tensor& values, const Tensor& compressed);  // At every pla
             " Scalar scale, Scalar fill) -> Tensor") \
   X(row_softmax, "(Tensor values, Tensor compressed) -> Tensor") \
   X(row_softmax_backward, "(Tensor grad, Tensor output, Tensor compressed) -> Tensor") \
-  X(row_sum, "(Tensor values, Tensor compressed) -> Tensor")
+  X(row_sum, "(Tensor values, Tensor compressed) -> Tensor") \
+  X(positions, "(" SPARSE_PATTERN ", SymInt[] strides) -> Tensor") \
+  X(checked_index, "(Tensor index, SymInt size, bool wraps) -> Tensor") \
+  X(find, "(" SPARSE_PATTERN ", Tensor positions) -> Tensor") \
+  X(take, "(Tensor values, Tensor index) -> Tensor") \
+  X(add_at, "(Tensor values, Tensor index, SymInt size) -> Tensor") \
+  X(sum_lines, "(Tensor values, Tensor compressed, Tensor? order) -> Tensor") \
+  X(filter, "(" SPARSE_PATTERN ", Tensor keep, SymInt? nse)" SPARSE_SELECTED) \
+  X(select_lines, "(" SPARSE_PATTERN ", Tensor lines, SymInt[] new_format, Tensor? values," \
+                  " SymInt? nse, ScalarType index_dtype)" SPARSE_SELECTED) \
+  X(combine, "(Tensor[] a, Tensor[] b, SymInt[] format, bool intersects, Tensor[] values," \
+             " ScalarType index_dtype) -> (Tensor compressed, Tensor plain, Tensor from_a," \
+             " Tensor from_b, Tensor largest)") \
+  X(join, "(Tensor[] indices, SymInt[] widths, bool is_diagonal, ScalarType index_dtype)" \
+          " -> (Tensor compressed, Tensor plain)") \
+  X(product_pattern, "(Tensor[] x, Tensor[] y, SymInt[] format, int value_bytes," \
+                     " ScalarType index_dtype)" \
+                     " -> (Tensor compressed, Tensor plain, Tensor largest)") \
+  X(product_at, "(Tensor x, Tensor y, Tensor[] indices, SymInt width, bool transposes) -> Tensor") \
+  X(extremes, "(Tensor values, Tensor dense, Tensor[] indices, bool smallest, bool with_winners)" \
+              " -> (Tensor rows, Tensor winners, Tensor ties)") \
+  X(at_winners, "(Tensor? values, Tensor? dense, Tensor? rows, Tensor winners, Tensor[] indices," \
+                " SymInt width) -> Tensor")
 // clang-format on

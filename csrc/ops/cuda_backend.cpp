@@ -21,6 +21,14 @@ const Backend* cuda_backend() {
         cudaStreamCaptureStatus status{};
         C10_CUDA_CHECK(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
         return status != cudaStreamCaptureStatusNone;
+      },
+      /*on_host_wait=*/nullptr,
+      /*on_allocate=*/nullptr,
+      [] {
+        size_t unused = 0;
+        size_t total = 0;
+        C10_CUDA_CHECK(cudaMemGetInfo(&unused, &total));
+        return total;
       }};
   return &backend;
 #else

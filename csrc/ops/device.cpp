@@ -4,6 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
+#include <unistd.h>
+
 #include <atomic>
 
 #include "common/sizes.h"
@@ -94,12 +96,21 @@ Stream current_stream(c10::Device device) {
   return has_kernels ? stream_of(backend_for(device), device) : nullptr;
 }
 
+bool is_asynchronous(c10::Device device) {
+  return !device.is_cpu() || backend_for(device).faults_are_fatal;
+}
+
 Device::Device(const char* operator_name, const Tensor& input)
     : name_(operator_name),
       device_(input.device()),
       backend_(backend_for(device_)),
       guard_(device_),
       stream_(stream_of(backend_, device_)) {}
+
+size_t Device::memory_bytes() const {
+  static const size_t of_host = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return backend_.memory_bytes != nullptr ? backend_.memory_bytes() : of_host;
+}
 
 void Device::check(const char* argument, const Tensor& tensor) const {
   SPARSE_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "expected ", argument,

@@ -20,6 +20,9 @@ Element element_of(ScalarType dtype);
 // Null where there are no streams, or no kernels.
 Stream current_stream(c10::Device device);
 
+// Whether the host has to wait to learn a size.
+bool is_asynchronous(c10::Device device);
+
 class Device {
  public:
   // `operator_name` is for errors in a compiled graph or a backward pass, where no caller gave one.
@@ -29,6 +32,7 @@ class Device {
   bool faults_are_fatal() const { return backend_.faults_are_fatal; }
   // Whether torch's setting lets products round such operands to TF32.
   bool allows_tf32(Element element) const;
+  size_t memory_bytes() const;
   Stream stream() const { return stream_; }
   bool is_capturing() const {
     return backend_.is_capturing != nullptr && backend_.is_capturing(stream_);

@@ -1,5 +1,6 @@
 #include "ops/pattern.h"
 
+#include <ATen/ops/full.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 
@@ -13,6 +14,16 @@ const Tensor& first_index(at::TensorList indices) {
 void check_index_dtype(const char* argument, ScalarType dtype) {
   SPARSE_CHECK(dtype == at::kInt || dtype == at::kLong, "expected ", argument,
                " to be int32 or int64, got ", dtype);
+}
+
+Format one_matrix(at::TensorList indices, int64_t width) {
+  const Format format{Layout::SparseCsr,
+                      {std::max<int64_t>(first_index(indices).numel() - 1, 0), width}};
+  return format.check();
+}
+
+Tensor on_host(int64_t number) {
+  return at::full({1}, number, at::TensorOptions(at::kCPU).dtype(at::kLong));
 }
 
 Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format)
@@ -48,6 +59,14 @@ void Pattern::note_valid() {
   pending_ = Check::None;
   if (format_.coalesced) {
     owner_.note_valid(compressed_.width);
+  }
+}
+
+void Pattern::convert_to(ScalarType index_dtype) {
+  if (tensors_[0].scalar_type() != index_dtype) {
+    SPARSE_CHECK(index_dtype == at::kLong || fits_int32(compressed_.width, nse_),
+                 "index_dtype int32 cannot count ", nse_, " entries; use int64");
+    adopt_compressed({tensors_[0].to(index_dtype), tensors_[1].to(index_dtype)});
   }
 }
 
@@ -154,6 +173,32 @@ void NewPattern::allocate(int64_t nse) {
                "index_dtype int32 cannot count ", nse, " entries; use int64");
   plain = format_.is_coo() ? empty({format_.sparse_dim(), nse}, at::kLong)
                            : empty({nse}, compressed.scalar_type());
+}
+
+Tensor NewPattern::starts() const {
+  Tensor zeros =
+      compressed.scalar_type() == at::kLong ? compressed : device_.empty(compressed.sizes());
+  device_.fill_with_zeros(zeros);
+  return zeros;
+}
+
+Tensor NewPattern::allocate_from(const Tensor& starts, const std::optional<SymInt>& nse,
+                                 int64_t most) {
+  const Sizes sizes = nse ? Sizes{concrete(*nse), -1}
+                          : measure(device_, starts, format_.matrices(), format_.lines());
+  SPARSE_CHECK(sizes.total <= most, "the result is too large: it would have ", sizes.total,
+               " entries, and the memory holds ", most);
+  const PatternKernels& kernels = device_.kernels().patterns;
+  if (nse || !device_.faults_are_fatal()) {
+    device_.run(kernels.check_compressed,
+                Compressed{index_array(starts), {}, 1, starts.size(0) - 1, 0, sizes.total},
+                /*sorted=*/false);
+  }
+  allocate(sizes.total);
+  if (!starts.is_same(compressed)) {
+    device_.run(kernels.write_offsets, index_array(starts), 1, /*padded=*/false, view());
+  }
+  return on_host(sizes.largest);
 }
 
 Compressed NewPattern::view() const {

@@ -37,6 +37,12 @@ T* data_of(const Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
 }
 
+// All the lines of compressed indices as one CSR matrix.
+Format one_matrix(at::TensorList indices, int64_t width);
+
+// One number, as an operator's result on the CPU.
+Tensor on_host(int64_t number);
+
 // An input pattern. Compressed `indices` are (compressed_indices, plain_indices). COO `indices` are
 // vectors and matrices whose rows are the dimensions; the kernels that read them check them.
 class Pattern {
@@ -50,6 +56,8 @@ class Pattern {
   void validate_now();
   // Tells the owner that a kernel has checked everything.
   void note_valid();
+  // Reads copies from now on, if the indices have another dtype. For validated ones.
+  void convert_to(ScalarType index_dtype);
   // What a product still has to check.
   Check pending_check() const { return pending_; }
 
@@ -81,6 +89,12 @@ class NewPattern {
   NewPattern(const Device& device, const Format& format, ScalarType index_dtype);
 
   void allocate(int64_t nse);
+  // Zeroed int64s for each offset, to be written and then given to allocate_from. That checks
+  // `nse`, or else waits for it and refuses more than `most`. It returns the largest NSE of a
+  // matrix on the host, or -1.
+  Tensor starts() const;
+  Tensor allocate_from(const Tensor& starts, const std::optional<SymInt>& nse = std::nullopt,
+                       int64_t most = INT64_MAX);
   Compressed view() const;
   PatternOutput output() const;
 

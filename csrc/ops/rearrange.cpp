@@ -1,6 +1,5 @@
 // Reshape, permutation and conversion between sparse formats: every unit of values gets a key, its
 // place in a full result, and the sorted keys give the new pattern.
-#include <ATen/ops/full.h>
 #include <ATen/record_function.h>
 
 #include "ops/components.h"
@@ -295,8 +294,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> rearrange(
           result.out.plain,
           with_maps ? result.source : device.empty({0}),
           with_maps && merge ? result.target : device.empty({0}),
-          merge ? at::full({1}, result.largest, at::TensorOptions(at::kCPU).dtype(at::kLong))
-                : device.empty({0})};
+          merge ? on_host(result.largest) : device.empty({0})};
 }
 
 }  // namespace sparse_ext::ops

@@ -7,11 +7,16 @@
 
 namespace sparse_ext {
 
-Regrouping::Regrouping(const Format& format, IntArrayRef batch) : format_(format) {
+Regrouping::Regrouping(const Format& format, IntArrayRef batch, bool may_list_lines)
+    : format_(format), may_list_lines_(may_list_lines) {
   for (int64_t dim = 0; dim < format.batch_dim(); ++dim) {
     sums_.push_back(batch[dim] == 1 && format.shape[dim] != 1);
     (sums_.back() ? summed_ : kept_) *= format.shape[dim];
   }
+}
+
+bool Regrouping::lists_lines(const Pattern& pattern) const {
+  return may_list_lines_ && is_hypersparse(kept_ * format_.grid_rows(), pattern.nse());
 }
 
 bool Regrouping::is_transposition() const {
@@ -40,7 +45,8 @@ Compressed Regrouping::view(const Regrouped& regrouped) const {
 
 Regrouped Regrouping::apply(const Device& device, Pattern& pattern) const {
   // Dimensions of size 1 change nothing, so callers of any rank share a result.
-  DimVector key{format_.is_column_major() ? 1 : 0, format_.lines(), format_.width(), pattern.nse()};
+  DimVector key{format_.is_column_major() ? 1 : 0, lists_lines(pattern) ? 1 : 0, format_.lines(),
+                format_.width(), pattern.nse()};
   for (int64_t dim = 0; dim < format_.batch_dim(); ++dim) {
     if (format_.shape[dim] != 1) {
       key.push_back(sums(dim) ? -format_.shape[dim] : format_.shape[dim]);
@@ -60,7 +66,7 @@ Regrouped Regrouping::compute(const Device& device, Pattern& pattern) const {
   pattern.validate_now();
   const int64_t nse = pattern.nse();
   const int64_t depth = summed_ * format_.grid_columns();
-  const bool lists_lines = is_hypersparse(kept_ * format_.grid_rows(), nse);
+  const bool lists_lines = this->lists_lines(pattern);
   const Format to = lists_lines ? Format{Layout::Sparse, {kept_ * format_.grid_rows(), depth}}
                                 : Format{Layout::SparseCsr, {kept_, format_.grid_rows(), depth}};
   const ScalarType dtype = !lists_lines && fits_int32(depth, nse) ? at::kInt : at::kLong;

@@ -71,15 +71,16 @@ void add_space(InstructionSet& set, const std::string& space) {
   }};
 }
 
-template <class T, class F>
+template <class T, Space kSpace = Space::Generic, class F>
 void add_atomic(InstructionSet& set, const std::string& name, F) {
-  set["atom" + name] = set["atom.global" + name] = {[](const Step& step) {
-    for_each_lane(step.active, [&](int lane) {
-      T& word =
-          *reinterpret_cast<T*>(place_of(step, 1, lane, Space::Global, sizeof(T), Access::Atomic));
-      step.out()[lane] = std::exchange(word, F{}(word, static_cast<T>(step.in(3)[lane])));
-    });
-  }};
+  set["atom" + name] =
+      set[(kSpace == Space::Shared ? "atom" : "atom.global") + name] = {[](const Step& step) {
+        for_each_lane(step.active, [&](int lane) {
+          T& word =
+              *reinterpret_cast<T*>(place_of(step, 1, lane, kSpace, sizeof(T), Access::Atomic));
+          step.out()[lane] = std::exchange(word, F{}(word, static_cast<T>(step.in(3)[lane])));
+        });
+      }};
 }
 
 void copy_async(const Step& step) {
@@ -107,6 +108,7 @@ void add_memory(InstructionSet& set) {
   add_space<Space::Parameter>(set, ".param");
 
   add_atomic<uint32_t>(set, ".or.b32", [](auto a, auto b) { return a | b; });
+  add_atomic<uint32_t, Space::Shared>(set, ".shared.or.b32", [](auto a, auto b) { return a | b; });
   add_atomic<uint64_t>(set, ".add.u64", [](auto a, auto b) { return a + b; });
   add_atomic<uint64_t>(set, ".max.u64", [](auto a, auto b) { return std::max(a, b); });
   add_atomic<uint64_t>(set, ".exch.b64", [](auto, auto b) { return b; });

@@ -146,7 +146,11 @@ def subscript(rng, case):
         r = tse.stack([s, s])
         return tse.RaggedSparse(*oracle.arrays_of(r), r.shape, r.layout)[index]
 
-    index = maybe_damaged(rng, rng.choice([0, -1, slice(1, None)]))
+    items = [0, -1, slice(1, None), slice(None), slice(0, 3, 2), None]
+    index = [maybe_damaged(rng, rng.choice(items)) for _ in range(rng.randint(1, 3))]
+    if rng.random() < 0.4:
+        index[-1] = maybe_damaged(rng, rng.choice([torch.tensor([1, -1, 0]), torch.rand(2) < 0.5]))
+    index = tuple(index)
     return function, lambda dense, stored: torch.stack([dense, dense])[index]
 
 
@@ -192,7 +196,114 @@ def softmax(rng, case):
     )
 
 
+def partner(rng, case, shape):
+    """A sound sparse tensor in any layout, and its dense twin."""
+    layout, ragged = rng.choice(strategies.KINDS if len(shape) >= 2 else strategies.KINDS[:1])
+    sides = tuple(rng.choice(strategies.divisors(size)) for size in shape[-2:])
+    blocksize = sides if layout in BLOCKED else None
+    other = strategies.Case(layout, shape, (), blocksize, ragged, dtype=case.dtype).build()
+    return other, oracle.dense_of(other)
+
+
+def with_two_sparse(rng, case):
+    name, order = rng.choice(["add", "mul", "matmul"]), rng.choice([1, -1])
+    shape = case.shape[rng.randint(0, 1) :]
+    if name == "matmul":
+        shape = (*case.shape[-1:], inputs.size(rng)) if order == 1 else (2, *case.shape[-2:][:1])
+    other, twin = partner(rng, case, shape)
+    return (
+        lambda s: getattr(tse, name)(*(s, other)[::order]),
+        lambda dense, stored: getattr(torch, name)(*(dense, twin)[::order]),
+    )
+
+
+def with_a_strided(rng, case):
+    name, shape = rng.choice(["add", "mul"]), [rng.choice([1, size]) for size in case.shape]
+    return (
+        getattr(tse, name),
+        lambda dense, stored, x: getattr(torch, name)(dense, oracle.wide(x)),
+        strategies.random_values(shape, case.dtype, exact=True),
+    )
+
+
+def reduction(rng, case):
+    name, keepdim = rng.choice(["sum", "mean", "amax", "amin"]), rng.random() < 0.5
+    dims = maybe_damaged(rng, rng.sample(range(len(case.shape)), rng.randint(0, len(case.shape))))
+    return (
+        lambda s: getattr(tse, name)(s, dims, keepdim),
+        lambda dense, stored: getattr(dense, name)(dims, keepdim),
+    )
+
+
+def largest_term(rng, case):
+    def reference(dense, stored, x):
+        terms = (dense * oracle.wide(x)).double().masked_fill(~stored, -math.inf)
+        return torch.cat([terms, terms.new_full((*terms.shape[:-1], 1), -math.inf)], -1).amax(-1)
+
+    return (
+        lambda s, x: tse.matmul(s, x.flatten(), reduce="amax"),
+        lambda dense, stored, x: reference(dense, stored, x.flatten()).nan_to_num(neginf=0),
+        strategies.random_values(case.shape[-1:], case.dtype, exact=True),
+    )
+
+
+def index_select(rng, case):
+    dim = maybe_damaged(rng, rng.randint(-len(case.shape), 0))
+    return (
+        lambda s, index: tse.index_select(s, dim, index),
+        lambda dense, stored, index: dense.index_select(dim, index),
+        torch.randint(2, (inputs.size(rng),)),
+    )
+
+
+def join(rng, case):
+    dim, (other, twin) = rng.randint(-len(case.shape), 0), partner(rng, case, case.shape)
+    if len(case.shape) == 2 == len(case.sparse_shape) and rng.random() < 0.5:
+        return lambda s: tse.block_diag(s, other), lambda dense, _: torch.block_diag(dense, twin)
+    return lambda s: tse.cat([s, other], dim), lambda dense, stored: torch.cat([dense, twin], dim)
+
+
+def diagonals(rng, case):
+    name, offset = rng.choice(["diagonal", "tril", "triu"]), maybe_damaged(rng, rng.randint(-2, 2))
+
+    def function(s):
+        nonlocal row
+        row = max(len(s.shape) - oracle.dense_dim_of(s), 2) - 2
+        return getattr(tse, name)(s, offset)
+
+    def reference(dense, stored):
+        matrices, near = dense.movedim((row, row + 1), (-2, -1)), min(max(offset, -99), 99)
+        if name == "diagonal":
+            return matrices.diagonal(near, -2, -1).movedim(-1, row)
+        return getattr(matrices, name)(near).movedim((-2, -1), (row, row + 1))
+
+    row = 0
+    return function, reference
+
+
+def planned(rng, case):
+    layout, blocksize = random_format(rng, COMPRESSED)
+
+    def function(s):
+        s = s if s.layout == COO else tse.to_sparse_coo(s)
+        return tse.TripletPlan(s._indices(), s.shape, layout=layout, blocksize=blocksize)(
+            s._values()
+        )
+
+    return function, lambda dense, stored: dense
+
+
+def sparse_mask(rng, case):
+    (other, _), options = partner(rng, case, case.shape), random_format(rng, COMPRESSED)
+    return (
+        lambda s: tse.to_ragged(s, *options, mask=other),
+        lambda dense, stored: dense * oracle.stored_in(other),
+    )
+
+
 MAKERS = [
+    *(with_two_sparse, with_two_sparse, with_a_strided, reduction, largest_term, index_select),
+    *(join, diagonals, planned, sparse_mask),
     *(to_dense, convert, convert, mask, reshape, reshape, permute, shape_function, from_triplets),
     *(stack, subscript, matmul, matmul, masked_matmul, softmax),
 ]

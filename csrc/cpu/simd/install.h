@@ -5,6 +5,7 @@
 #include "cpu/simd/bits.h"
 #include "cpu/simd/copy.h"
 #include "cpu/simd/dots.h"
+#include "cpu/simd/extremes.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/sample.h"
@@ -21,6 +22,9 @@ Arithmetic<Stored> make_arithmetic() {
     table.reduce_line = reduce_line<T>;
     table.multiply_block_dots = multiply_block_dots<Stored>;
     table.scatter_lines = scatter_lines<Stored, T>;
+  }
+  if constexpr (std::is_floating_point_v<Stored>) {
+    table.take_extremes = take_extremes<T>;
   }
   if constexpr (std::is_same_v<T, float>) {
     table.are_finite = are_finite;

@@ -3,7 +3,7 @@
 
 #include <tuple>
 
-#include "core/tasks.h"
+#include "core/array_kernels.h"
 
 namespace sparse_ext::cpu::simd {
 
@@ -145,6 +145,8 @@ struct Arithmetic {
   // Adds each line's values, times its factor, to the sums that its indices name.
   void (*scatter_lines)(const Compressed&, Range lines, const Stored* values, const Stored* factors,
                         int64_t factor_stride, T* sums) = nullptr;
+  // For float and double. Checks the indices' bounds.
+  void (*take_extremes)(const ExtremeTask&, Range lines, bool smallest, T* ties) = nullptr;
   // For those that are summed in float.
   bool (*are_finite)(const T* values, int64_t count) = nullptr;
   void (*multiply_bitmap)(const BitmapProduct<Stored>&) = nullptr;

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string_view>
 
 #pragma GCC visibility push(default)
 namespace sparse_ext {
@@ -37,10 +38,31 @@ at::Tensor from_triplets(const at::Tensor& values, at::TensorList indices, at::I
                          std::optional<at::Layout> layout = std::nullopt,
                          at::OptionalIntArrayRef blocksize = std::nullopt);
 
-at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, std::string_view reduce = "sum");
 at::Tensor masked_matmul(const at::Tensor& x, const at::Tensor& y, const at::Tensor& mask,
                          const at::Scalar& scale = 1.0, const at::Scalar& fill = 0.0);
 at::Tensor softmax(const at::Tensor& s, int64_t dim = -1);
+
+at::Tensor add(const at::Tensor& a, const at::Tensor& b, const at::Scalar& alpha = 1);
+at::Tensor mul(const at::Tensor& a, const at::Tensor& b);
+at::Tensor mul(const at::Tensor& a, const at::Scalar& b);
+
+at::Tensor sum(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
+               bool keepdim = false, bool stored_only = false);
+at::Tensor mean(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
+                bool keepdim = false, bool stored_only = false);
+at::Tensor amax(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
+                bool keepdim = false, bool stored_only = false);
+at::Tensor amin(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
+                bool keepdim = false, bool stored_only = false);
+
+at::Tensor index_select(const at::Tensor& s, int64_t dim, const at::Tensor& index);
+at::Tensor cat(at::TensorList tensors, int64_t dim = 0);
+at::Tensor block_diag(at::TensorList matrices);
+at::Tensor diagonal(const at::Tensor& s, int64_t offset = 0);
+at::Tensor tril(const at::Tensor& s, int64_t diagonal = 0);
+at::Tensor triu(const at::Tensor& s, int64_t diagonal = 0);
+at::Tensor diag(const at::Tensor& v);  // CSR.
 
 }  // namespace sparse_ext
 #pragma GCC visibility pop

@@ -1,0 +1,130 @@
+// Some of a pattern's entries, or some of its lines.
+#include "ops/components.h"
+#include "ops/values.h"
+
+namespace sparse_ext {
+namespace {
+
+Tensor int64_vector(const Device& device, const char* argument, const Tensor& vector) {
+  device.check(argument, vector);
+  SPARSE_CHECK(vector.dim() == 1 && vector.scalar_type() == at::kLong, "expected ", argument,
+               " to be an int64 vector, got ", vector.scalar_type(), " of shape ", vector.sizes());
+  return contiguous(vector);
+}
+
+void take_rows(const Device& device, const Tensor& in, const Tensor& source, const Tensor& out) {
+  if (out.numel() > 0) {
+    device.run(device.kernels().values.merge,
+               move_task(in, out, source, {}, out.numel() / source.numel()));
+  }
+}
+
+}  // namespace
+
+Tensor ops::find(TensorList indices, SymIntArrayRef code, const Tensor& given) {
+  const Device device("indexing", first_index(indices));
+  Pattern pattern(device, indices, Format::decode(code).with_coalesced(true));
+  pattern.validate();
+  const Tensor positions = int64_vector(device, "positions", given);
+  Tensor entries = device.empty(positions.sizes());
+  device.run(device.kernels().entries.find, pattern.compressed(),
+             positions.const_data_ptr<int64_t>(), positions.numel(),
+             entries.mutable_data_ptr<int64_t>());
+  return entries;
+}
+
+ops::Selected ops::filter(TensorList indices, SymIntArrayRef code, const Tensor& keep,
+                          std::optional<SymInt> nse) {
+  const Device device("filter", first_index(indices));
+  const Format format = Format::decode(code);
+  Pattern pattern(device, indices, format);
+  device.check("keep", keep);
+  SPARSE_CHECK(keep.scalar_type() == at::kBool && keep.dim() == 1 && keep.size(0) == pattern.nse(),
+               "expected keep to be bool with shape [", pattern.nse(), "], got ",
+               keep.scalar_type(), " with shape ", keep.sizes());
+  SPARSE_CHECK(!nse || (*nse >= 0 && *nse <= pattern.nse()), "expected nse from 0 to ",
+               pattern.nse(), ", got ", *nse);
+  pattern.validate();
+  const EntryKernels& kernels = device.kernels().entries;
+  const Tensor flags = keep.contiguous();
+  const Tensor kept_before =
+      device.zeros({ceil_div(pattern.nse(), device.kernels().keys.chunk) + 1});
+  const FilterTask task{flags.const_data_ptr<bool>(), pattern.nse(),
+                        kept_before.mutable_data_ptr<int64_t>()};
+  device.run(kernels.count_kept, task);
+  device.inclusive_scan(kept_before);
+
+  NewPattern out(device, format, format.is_coo() ? at::kLong : indices[0].scalar_type());
+  Tensor largest = on_host(-1);
+  if (format.is_coo()) {
+    device.run(device.kernels().patterns.check_coordinates, pattern.coordinates(),
+               format.coalesced);
+    out.allocate(nse ? concrete(*nse) : read_last(device, kept_before));
+  } else {
+    const Tensor starts = out.starts();
+    device.run(kernels.starts_of_kept, task, pattern.compressed(),
+               starts.mutable_data_ptr<int64_t>());
+    largest = out.allocate_from(starts, nse);
+  }
+  const Tensor source = device.empty({out.plain.size(-1)});
+  device.run(kernels.list_kept, task, source.numel(), source.mutable_data_ptr<int64_t>());
+  if (!format.is_coo()) {
+    take_rows(device, pattern.tensors()[1], source, out.plain);
+  }
+  for (int64_t array = 0, dim = 0; format.is_coo() && array < std::ssize(indices); ++array) {
+    const Tensor rows = indices[array].dim() == 1 ? indices[array].unsqueeze(0) : indices[array];
+    for (int64_t row = 0; row < rows.size(0); ++row) {
+      take_rows(device, contiguous(rows[row].to(at::kLong)), source, out.plain[dim++]);
+    }
+  }
+  return {out.compressed, out.plain, source, largest};
+}
+
+ops::Selected ops::select_lines(TensorList indices, SymIntArrayRef code, const Tensor& given_lines,
+                                SymIntArrayRef new_code, const OptionalTensor& values,
+                                std::optional<SymInt> nse, ScalarType index_dtype) {
+  const Device device("indexing", first_index(indices));
+  const Format format = Format::decode(code);
+  const Format to = Format::decode(new_code);
+  Pattern pattern(device, indices, format);
+  const Tensor lines = int64_vector(device, "lines", given_lines);
+  SPARSE_CHECK(!to.is_coo() && !format.is_coo() && to.width() == format.width() &&
+                   lines.size(0) == to.offset_count() - 1,
+               "expected compressed formats of one width, and a number for each new line, got ",
+               code, ", ", new_code, " and ", lines.size(0));
+  const bool has_values = values && values->defined();
+  if (has_values) {
+    pattern.check_values(*values);
+  }
+  pattern.validate();
+  NewPattern out(device, to, index_dtype);
+  LineSelection task{pattern.compressed(), lines.const_data_ptr<int64_t>(), out.view()};
+  const Tensor starts = out.starts();
+  device.run(device.kernels().entries.count_selected, task, starts.mutable_data_ptr<int64_t>());
+  device.inclusive_scan(starts);
+  const Tensor largest = out.allocate_from(starts, nse);
+  task.out = out.view();
+
+  const ShortcutKernels* shortcuts = device.kernels().shortcuts;
+  Tensor source;
+  if (shortcuts == nullptr || !has_values) {
+    source = device.empty({task.out.nse});
+    device.run(device.kernels().entries.list_selected, task, source.mutable_data_ptr<int64_t>());
+  }
+  const auto copy = [&](const Tensor& in, const Tensor& copied) {
+    if (shortcuts == nullptr || copied.numel() == 0) {
+      return take_rows(device, in, source, copied);
+    }
+    device.run(shortcuts->copy_selected, task, bytes_of(in), mutable_bytes_of(copied),
+               static_cast<int64_t>(copied.nbytes()) / task.out.nse);
+  };
+  copy(pattern.tensors()[1].to(index_dtype), out.plain);
+  if (!has_values) {
+    return {out.compressed, out.plain, source, largest};
+  }
+  const Tensor moved = device.empty(format.values_shape(task.out.nse), values->scalar_type());
+  copy(contiguous(*values), moved);
+  return {out.compressed, out.plain, moved, largest};
+}
+
+}  // namespace sparse_ext
