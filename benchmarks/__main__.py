@@ -6,7 +6,7 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import compute_rows, gpu_rows, layer_rows, measure, reports, solver_rows  # noqa: F401
+from . import array_rows, compute_rows, gpu_rows, layer_rows, measure, reports, solver_rows  # noqa: F401
 from .sweep import sweep
 from .workload import GPU_ROWS, ROWS, Setting
 

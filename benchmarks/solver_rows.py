@@ -62,8 +62,9 @@ for each in REAL:
     row(f"A.mT @ x, {each}", 1, matrix_name=each, transposes=True)(vector_product)
 
 
-@row("triplets of a mesh", 1.5, memory_bound=None)
-def assembly(setting):
+@row("triplets of a mesh, planned", 8, is_planned=True)
+@row("triplets of a mesh", 1.5, memory_bound=None, is_planned=False)
+def assembly(setting, is_planned):
     """300 x 300 elements of four nodes, each with its 16 terms."""
     across, down = 300, 300 * setting.scale
     corners = (torch.arange(down)[:, None] * (across + 1) + torch.arange(across)).view(-1, 1)
@@ -86,5 +87,11 @@ def assembly(setting):
         arrays = values.numpy(), tuple(indices.int().numpy())
         peers["SciPy"] = Contender(lambda: scipy.sparse.coo_array(arrays, shape=size).tocsr())
     narrow = indices.int()
+    if is_planned:
+        plan = tse.TripletPlan(narrow, size)
+        planning = {"planning": Contender(lambda: tse.TripletPlan(narrow, size)(values))}
+        ours, read = Contender(lambda: plan(values)), values.nbytes + narrow[0].nbytes
+        shared = plan(values).nbytes - plan(values).values.nbytes
+        return Workload(ours, peers, entries, planning, read, shared_bytes=shared)
     ours = Contender(lambda: tse.RaggedSparse.from_triplets(values, narrow, size))
     return Workload(ours, peers, entries, input_bytes=values.nbytes + narrow.nbytes)

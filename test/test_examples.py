@@ -4,8 +4,12 @@ import runpy
 import sys
 
 import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
+import torch_sparse_ext as tse
 from devices import ROOT
+from examples import graph_network
 
 pytestmark = pytest.mark.integration
 
@@ -27,12 +31,44 @@ def run(monkeypatch, capsys):
         ("demo", "reshape and backward match dense"),
         ("pruned_experts --features 64 --steps 3", "and reloaded"),
         ("attention --tokens 128", "match dense attention"),
-        ("graph_network --graphs 20 --epochs 1", "edge weights match dense"),
+        ("graph_network --graphs 20 --epochs 1", "GAT: "),
+        ("finite_elements --side 10", "the fitted conductivity is 5.000"),
         ("jacobian --side 6", "Jacobian matches"),
     ],
 )
 def test_example(run, command, verdict):
     assert verdict in run(*command.split())
+
+
+LAYERS = [graph_network.GCN, graph_network.GraphSAGE, graph_network.GAT]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_graph_network_compiles_once_for_all_sizes(layer):
+    torch.compiler.reset()
+    backend, network = CompileCounterWithBackend("aot_eager"), graph_network.Network(layer)
+    compiled = torch.compile(network, backend=backend, fullgraph=True)
+    for count in range(3, 8):
+        batch, _ = graph_network.collate([graph_network.random_graph() for _ in range(count)])
+        results = []
+        for each in (network, compiled):
+            with torch.random.fork_rng():
+                out = each(*batch)
+            results.append((out, torch.autograd.grad(out.square().sum(), [*network.parameters()])))
+        torch.testing.assert_close(*results)
+    assert backend.frame_count <= 2
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_graph_layer_matches_pytorch_geometric(layer):
+    pytest.importorskip("torch_geometric")
+    from benchmarks.array_rows import geometric_twin
+
+    edges = (torch.rand(30, 30) < 0.1).fill_diagonal_(False)
+    adjacency, ours = tse.to_ragged(edges.float(), torch.sparse_csr), layer(64, 64)
+    x = torch.randn(30, 64, requires_grad=True)
+    outputs = ours(ours.prepare(adjacency), x), geometric_twin(ours)(x, edges.nonzero().T.flip(0))
+    torch.testing.assert_close(*((out, torch.autograd.grad(out.sin().sum(), x)) for out in outputs))
 
 
 def test_demo_takes_pattern_files(run, tmp_path):
