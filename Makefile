@@ -30,7 +30,7 @@ build: $(ENVIRONMENT)
 
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet -r $<
+	.venv/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 emulation: $(ENVIRONMENT)

@@ -14,7 +14,11 @@
 #define SPARSE_HD inline __attribute__((always_inline))
 #define SPARSE_COLD inline __attribute__((noinline))
 #define SPARSE_LAMBDA [=]
+#ifdef __SANITIZE_ADDRESS__
+#define SPARSE_UNROLL  // The checks of unrolled loops take minutes to compile.
+#else
 #define SPARSE_UNROLL _Pragma("GCC unroll 16")
+#endif
 #endif
 
 #define SPARSE_API __attribute__((visibility("default")))
