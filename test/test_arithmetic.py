@@ -197,6 +197,32 @@ def test_in_place_operators(device):
     oracle.assert_same(dense_of(before) * 2, dense_of(r))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float16])
+def test_a_scalar_has_no_say_in_the_dtype(device, dtype):
+    r = RAGGED[0].build().to(dtype)
+    scalars = torch.tensor([2, 3] if dtype == torch.int32 else [2.0, 3.0])
+    assert torch.vmap(lambda scalar: (r * scalar).values)(scalars).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        tse.mul,
+        tse.matmul,
+        lambda s, x: tse.mul(s, x.to_sparse()),
+        lambda s, x: tse.matmul(s, x.to_sparse()),
+        lambda s, x: tse.amax(s, 0),
+    ],
+)
+def test_values_that_change_before_backward_are_noticed(function):
+    values, x = torch.ones(2), torch.eye(2, requires_grad=True)
+    s = torch.sparse_csr_tensor([0, 1, 2], [0, 1], values, (2, 2)).requires_grad_()
+    out = function(s, x)
+    values.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (out if out.layout == torch.strided else tse.to_dense(out)).sum().backward()
+
+
 def test_bad_operands():
     r = RAGGED[0].build()
     with pytest.raises(RuntimeError, match=r"add: expected operands whose shapes broadcast"):

@@ -1,5 +1,7 @@
 """What a RaggedSparse shares with a tensor: methods, torch's functions, collation and printing."""
 
+import builtins
+
 import pytest
 import torch
 from torch.nn import functional
@@ -65,6 +67,10 @@ def test_the_rest():
         torch.abs(r, out=torch.empty(0))
     with pytest.raises(TypeError, match="assignment to a part is not supported; use"):
         r[0] = 1
+
+
+def test_importing_everything_leaves_pythons_own_names():
+    assert not set(tse.__all__) & set(dir(builtins))
 
 
 def test_default_collate():

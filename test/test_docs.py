@@ -15,6 +15,7 @@ from devices import ROOT
 from oracle import CSR
 from strategies import COMPLEX, EVERY_DTYPE, NUMBERS, REAL, every_kind
 
+PUBLIC = {*tse.__all__, "sum"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -64,7 +65,7 @@ def test_every_public_function_has_its_signature():
                 bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
                 assert cell == f"`{name}{inspect.Signature(bare)}`"
                 documented.add(name)
-    assert set(tse.__all__) - documented == {"RaggedSparse", "build_info", "nn"}
+    assert PUBLIC - documented == {"RaggedSparse", "build_info", "nn"}
 
 
 SHAPE = (1, 2, 4, 4)
@@ -120,7 +121,7 @@ def subjects(kind, dtype):
 
 def test_the_table_of_support_is_complete():
     others = {"RaggedSparse", "build_info", "nn", "TripletPlan", "from_scipy", "to_scipy"}
-    assert set(SUPPORT) == set(tse.__all__) - others
+    assert set(SUPPORT) == PUBLIC - others
 
 
 @pytest.mark.parametrize("name", SUPPORT)

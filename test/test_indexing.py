@@ -79,7 +79,12 @@ def test_what_a_subscript_gives(device):
     assert r[:, ::2, [1, 0]].blocksize == (1, 1)
     assert r[..., None].dense_dim == 1
     assert r[torch.tensor([False, False])].shape == (0, 8, 8)
-    for index in ([1, 0, 1], np.array([1, 0, 1]), range(1, -2, -1), torch.tensor([1, 0, -1]).int()):
+    for index in (
+        [1, 0, 1],
+        np.array([1, 0, 1], np.uint16),
+        range(1, -2, -1),
+        torch.tensor([1, 0, -1]).int(),
+    ):
         assert r[index].shape == (3, 8, 8)
 
 
@@ -93,7 +98,10 @@ def test_columns_of_a_very_wide_matrix(device):
 @pytest.mark.parametrize(
     ("index", "error"),
     [
-        *((each, IndexError) for each in (2, -3, (0, 0, 0, 0), (..., ...), 0.5, "a", [0.5])),
+        *(
+            (each, IndexError)
+            for each in (2, -3, (0, 0, 0, 0), (..., ...), 0.5, "a", [0.5], [None])
+        ),
         *((each, IndexError) for each in ([2], (0, [0, -5]), (..., [4]), slice(None, None, -1))),
         *((each, IndexError) for each in ([True], torch.ones(2, 3, dtype=torch.bool))),
         *((each, TypeError) for each in (True, ([0], [0]), torch.tensor(False))),

@@ -238,6 +238,12 @@ def every_use(r, x):
         lambda: tse.to_sparse_coo(r),
         lambda: tse.permute(r, (2, 0, 1)),
         lambda: tse.stack([r, r]) @ x,
+        lambda: (r + r.mT, r * r.mT, r * r[0], r * x[0]),
+        lambda: r @ r,
+        lambda: tse.matmul(r, x, reduce="amax"),
+        lambda: [reduce(r, dim) for reduce in (tse.sum, tse.mean) for dim in range(3)],
+        lambda: (r[:, [3, 1]], r[..., [3, 1]], r[:, 2:, 2::2], r.tril(), r.diagonal()),
+        lambda: (tse.cat([r, r], 2), tse.block_diag(r, r)),
     ]
     uses += [lambda dim=dim: tse.softmax(r, dim) for dim in range(3)]
     return uses + [

@@ -80,6 +80,7 @@ def test_known_values(device):
     assert torch.amin(r, 0).tolist() == [0, -5, -1]
     assert r.mean(1).tolist() == [-2, 0, 3]
     assert r.mean(1, stored_only=True).tolist() == [-3, 0, 3]
+    assert r.sum(axis=1, keepdims=True).tolist() == [[-6], [0], [9]]
     assert (r != 0).sum(dim=0).tolist() == [1, 2, 2]
     assert (r.max(), r.min(), torch.sum(r, dtype=torch.int8)) == (4, -5, 3)
 

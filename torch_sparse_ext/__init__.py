@@ -41,7 +41,7 @@ __all__ += _indexing.__all__
 __all__ += _joining.__all__
 __all__ += _plan.__all__
 __all__ += _products.__all__
-__all__ += _reductions.__all__
+__all__ += [name for name in _reductions.__all__ if name != "sum"]  # `import *` keeps Python's.
 __all__ += _scipy.__all__
 __all__ += _shapes.__all__
 __all__ += _softmax.__all__

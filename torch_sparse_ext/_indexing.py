@@ -23,14 +23,21 @@ def index_select(s: S, dim: int, index: Tensor) -> S:
     return call("index_select", s, dim, index)
 
 
+def _is_numpy_array(item: Any) -> bool:
+    return hasattr(item, "__array_interface__") and getattr(item, "ndim", 0) > 0
+
+
 def _as_item(item: Any) -> Any:
     """An int, a slice, None, `...`, or a tensor with a dimension."""
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if isinstance(item, (list, tuple, range)):
-        item = torch.tensor(item, device="cpu") if len(item) else torch.empty(0, dtype=torch.long)
-    elif not isinstance(item, (Tensor, int, RaggedSparse)) and getattr(item, "ndim", 0) > 0:
-        item = tensor_of(item)
+        try:
+            item = torch.tensor(item, dtype=None if len(item) else torch.long, device="cpu")
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise bad_subscript("a list of ints or bools", f"{item!r:.80}") from error
+    elif not isinstance(item, (Tensor, int, RaggedSparse)) and _is_numpy_array(item):
+        item = tensor_of(item.astype("int64") if item.dtype.kind in "iu" else item)
     if isinstance(item, RaggedSparse) or getattr(item, "layout", torch.strided) != torch.strided:
         refuse("a sparse tensor as an index", "`r * mask`, or r.filter(keep)")
     if isinstance(item, Tensor) and item.dim() > 0:

@@ -14,6 +14,8 @@ from ._elementwise import Elementwise, Function, as_operator, serving
 from ._library import ops
 from ._protocols import Refusals, refuse
 
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # torch takes them too.
+
 
 def _function(name: str) -> Function:
     """This library's function of that name, whose arguments are torch's."""
@@ -26,6 +28,7 @@ def _function(name: str) -> Function:
 
 def _reduction(name: str) -> Function:
     def ours(r: Any, *arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        options = {_NUMPYS_NAMES.get(key, key): value for key, value in options.items()}
         if dtype is None:
             return getattr(tse, name)(r, *arguments, **options)
         return getattr(tse, name)(r.to(dtype), *arguments, **options).to(dtype)

@@ -19,7 +19,7 @@ _NAME = "TripletPlan"
 class TripletPlan:
     """`plan(values)` is `RaggedSparse.from_triplets(values, indices, size, ...)`.
 
-    Its results share one pattern, on the device of `indices`.
+    Its results share one pattern, on the device of `indices`, or else the default one.
     """
 
     __module__ = "torch_sparse_ext"
@@ -32,7 +32,7 @@ class TripletPlan:
         layout: torch.layout = torch.sparse_csr,
         blocksize: Blocksize | None = None,
     ) -> None:
-        arrays = index_tensors(_NAME, indices, None)
+        arrays = index_tensors(_NAME, indices, torch.empty(0))
         sparse_dim = sum(len(array) if array.dim() > 1 else 1 for array in arrays)
         self.shape, self.layout = torch.Size(integers(_NAME, "size", size)), layout
         if not 2 <= sparse_dim <= len(self.shape) or min(self.shape) < 0:

@@ -231,8 +231,8 @@ Sparse scaled(const Sparse& input, const Tensor& x, bool divides) {
   const auto [sparse, factors] =
       beside(dtype == input.values.scalar_type() ? input : coalesced(input), x);
   Tensor values = divides ? sparse.values.div(factors) : sparse.values.mul(factors);
-  if (!c10::isIntegralType(dtype,
-                           /*includeBool=*/true)) {  // Where `x` is a scalar of more precision.
+  // A scalar has no say in the dtype, though it was read as a vector.
+  if (!divides || !c10::isIntegralType(dtype, /*includeBool=*/true)) {
     values = values.to(dtype);
   }
   const SymIntArrayRef dense = values.sym_sizes().slice(values.dim() - input.format.dense_dim);
@@ -298,10 +298,10 @@ Tensor add(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
 
 Tensor mul(const Tensor& a, const Tensor& b) {
   if (is_sparse(a) && is_sparse(b)) {
-    return on_torch_tensors("mul", "a and b", {a, b}, sparse_times_sparse);
+    return on_torch_tensors("mul", "a and b", {a, b}, watching({a, b}, sparse_times_sparse));
   }
-  return on_torch_tensor("mul", "a or b", is_sparse(b) ? b : a, scaled, is_sparse(b) ? a : b,
-                         false);
+  return on_torch_tensor("mul", "a or b", is_sparse(b) ? b : a, watching({a, b}, scaled),
+                         is_sparse(b) ? a : b, false);
 }
 
 Tensor mul(const Tensor& a, const at::Scalar& b) {

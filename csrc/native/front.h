@@ -106,7 +106,7 @@ Tensor on_torch_tensors(const char* name, const char* argument, at::TensorList t
                         Function function, const Arguments&... arguments) {
   const OperatorName scope(name);
   const std::vector<Sparse> inputs = operands(argument, tensors, DimVector(tensors.size(), 0), {});
-  Sparse result = function(inputs, arguments...);
+  Sparse result = std::get<Sparse>(Array(function(inputs, arguments...)));
   for (const Sparse& input : inputs) {
     result = unshared(std::move(result), input);
   }

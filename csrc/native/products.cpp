@@ -147,7 +147,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, std::string_view reduce) {
   SPARSE_CHECK(is_sparse(a) != is_sparse(b) || reduce == "sum",
                "expected reduce='sum' for two sparse operands, got '", reduce, "'");
   if (is_sparse(a) && is_sparse(b)) {
-    return on_torch_tensors("matmul", "a and b", {a, b}, sparse_product);
+    return on_torch_tensors("matmul", "a and b", {a, b}, watching({a, b}, sparse_product));
   }
   Tensor result = is_sparse(a) ? multiplied_and_reduced(unpacked("a", a), b, true, reduce)
                                : multiplied_and_reduced(unpacked("b", b), a, false, reduce);

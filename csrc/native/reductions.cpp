@@ -245,11 +245,13 @@ Tensor mean(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) 
 }
 
 Tensor amax(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return on_torch_tensor("amax", "s", s, reduced, dim, keepdim, stored_only, Reduction::Amax);
+  return on_torch_tensor("amax", "s", s, watching({s}, reduced), dim, keepdim, stored_only,
+                         Reduction::Amax);
 }
 
 Tensor amin(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return on_torch_tensor("amin", "s", s, reduced, dim, keepdim, stored_only, Reduction::Amin);
+  return on_torch_tensor("amin", "s", s, watching({s}, reduced), dim, keepdim, stored_only,
+                         Reduction::Amin);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {

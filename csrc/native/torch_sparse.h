@@ -31,4 +31,19 @@ Tensor packed(const Sparse& result, const Sparse& input);
 // strided tensor that it was built from. torch gives the two separate version counters.
 void watch_values(const Tensor& result, const Tensor& sparse);
 
+// `function`, for one whose backward reads the values of those of `tensors` that are sparse.
+template <class Function>
+auto watching(internals::Tensors tensors, Function function) {
+  return [=](const auto&... arguments) {
+    const Array result = function(arguments...);
+    const Sparse* sparse = std::get_if<Sparse>(&result);
+    for (const Tensor& tensor : tensors) {
+      if (is_sparse(tensor)) {
+        watch_values(sparse != nullptr ? sparse->values : std::get<Tensor>(result), tensor);
+      }
+    }
+    return result;
+  };
+}
+
 }  // namespace sparse_ext

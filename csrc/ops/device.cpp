@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <fstream>
 
 #include "common/sizes.h"
 #include "cpu/kernels.h"
@@ -108,7 +109,12 @@ Device::Device(const char* operator_name, const Tensor& input)
       stream_(stream_of(backend_, device_)) {}
 
 size_t Device::memory_bytes() const {
-  static const size_t of_host = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  static const size_t of_host = [] {
+    const size_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    size_t of_container = 0;
+    std::ifstream("/sys/fs/cgroup/memory.max") >> of_container;
+    return of_container > 0 ? std::min(installed, of_container) : installed;
+  }();
   return backend_.memory_bytes != nullptr ? backend_.memory_bytes() : of_host;
 }
 
