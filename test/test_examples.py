@@ -1,5 +1,6 @@
 """Each example checks itself against its dense version. Here they run at a small size."""
 
+import importlib
 import runpy
 import sys
 
@@ -9,7 +10,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_sparse_ext as tse
 from devices import ROOT
-from examples import graph_network
 
 pytestmark = pytest.mark.integration
 
@@ -40,13 +40,22 @@ def test_example(run, command, verdict):
     assert verdict in run(*command.split())
 
 
-LAYERS = [graph_network.GCN, graph_network.GraphSAGE, graph_network.GAT]
+@pytest.fixture
+def graph_network(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    return importlib.import_module("examples.graph_network")
+
+
+LAYERS = ["GCN", "GraphSAGE", "GAT"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_graph_network_compiles_once_for_all_sizes(layer):
+def test_a_graph_network_compiles_once_for_all_sizes(graph_network, layer):
     torch.compiler.reset()
-    backend, network = CompileCounterWithBackend("aot_eager"), graph_network.Network(layer)
+    backend, network = (
+        CompileCounterWithBackend("aot_eager"),
+        graph_network.Network(getattr(graph_network, layer)),
+    )
     compiled = torch.compile(network, backend=backend, fullgraph=True)
     for count in range(3, 8):
         batch, _ = graph_network.collate([graph_network.random_graph() for _ in range(count)])
@@ -60,12 +69,15 @@ def test_a_graph_network_compiles_once_for_all_sizes(layer):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_graph_layer_matches_pytorch_geometric(layer):
+def test_a_graph_layer_matches_pytorch_geometric(graph_network, layer):
     pytest.importorskip("torch_geometric")
     from benchmarks.array_rows import geometric_twin
 
     edges = (torch.rand(30, 30) < 0.1).fill_diagonal_(False)
-    adjacency, ours = tse.to_ragged(edges.float(), torch.sparse_csr), layer(64, 64)
+    adjacency, ours = (
+        tse.to_ragged(edges.float(), torch.sparse_csr),
+        getattr(graph_network, layer)(64, 64),
+    )
     x = torch.randn(30, 64, requires_grad=True)
     outputs = ours(ours.prepare(adjacency), x), geometric_twin(ours)(x, edges.nonzero().T.flip(0))
     torch.testing.assert_close(*((out, torch.autograd.grad(out.sin().sum(), x)) for out in outputs))

@@ -136,6 +136,14 @@ def test_bad_arguments():
         r.expand(4, 3)
 
 
+def test_offsets_must_fit_the_shape():
+    r = tse.to_ragged(torch.eye(4), CSR)
+    r.shape = torch.Size((2, 4))
+    for use in (tse.block_diag, lambda r: tse.cat([r, r]), lambda r: r.mT @ r):
+        with pytest.raises(RuntimeError, match=r"expected compressed_indices of shape \[3\]"):
+            use(r)
+
+
 def test_an_index_cannot_slip_into_the_next_block(host_device):
     good = tse.to_ragged(torch.eye(2), CSR)
     bad = good.clone()

@@ -21,6 +21,13 @@ const Sparse& Sparse::check() const {
   SPARSE_CHECK(last.dim() > 0 && nse().sym_eq(values.sym_size(0)).expect_true(__FILE__, __LINE__),
                "expected as many indices as values (", values.sym_size(0),
                "), got indices of shape ", last.sym_sizes());
+  // Traced sizes are left to the component operators, since a guard would tie them together.
+  if (!format.is_coo() && indices[0].dim() == 1) {
+    const auto given = indices[0].sym_size(0).maybe_as_int();
+    const auto expected = given ? format.offset_count().maybe_as_int() : std::nullopt;
+    SPARSE_CHECK(!expected || given == expected, "expected compressed_indices of shape [",
+                 *expected, "] for shape ", format.sizes(), ", got ", indices[0].sym_sizes());
+  }
   return *this;
 }
 

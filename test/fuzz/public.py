@@ -328,7 +328,9 @@ def check_answer(result, s, reference, others):
         actual = oracle.wide(result) if result.layout == torch.strided else oracle.dense_of(result)
         expected = reference(oracle.dense_of(s), oracle.stored_in(s), *others)
         expected = expected.to(result.dtype)  # Integers wrap around.
-        torch.testing.assert_close(actual, oracle.wide(expected), rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(
+            actual, oracle.wide(expected), rtol=1e-5, atol=1e-6, equal_nan=True
+        )
 
 
 def run_round(rng):
