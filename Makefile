@@ -90,9 +90,12 @@ sanitized: build emulation
 	@rm -rf $(SANITIZED)/torch_sparse_ext && cp -r torch_sparse_ext $(SANITIZED)/
 	@cp $(SANITIZED)/cmake/libsparse_ext.so $(SANITIZED)/torch_sparse_ext/_C.so
 
+# These call the same kernels at the same sizes many times over. ARGS='-k ""' runs them too.
+REPETITIVE := emulated and (test_transforms or TestGradcheck) or table_of_support
+
 test-sanitized: sanitized
 	$(RUN_SANITIZED) -m pytest -q $(WORKERS) --capture=sys --hypothesis-profile=brief \
-		-m "not integration" $(CURDIR)/test $(ARGS)
+		-m "not integration" -k "not ($(REPETITIVE))" $(CURDIR)/test $(ARGS)
 
 fuzz: sanitized
 	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test && $(RUN_SANITIZED) -m fuzz $(ARGS) 2>&1 | \

@@ -6,11 +6,21 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import array_rows, compute_rows, gpu_rows, layer_rows, measure, reports, solver_rows  # noqa: F401
+from . import (  # noqa: F401
+    array_rows,
+    attention_rows,
+    compute_rows,
+    gpu_rows,
+    layer_rows,
+    measure,
+    reports,
+    solver_rows,
+)
+from .attention_lengths import lengths
 from .sweep import sweep
 from .workload import GPU_ROWS, ROWS, Setting
 
-TABLES = ("peers", "overhead", "scaling", "sweep")
+TABLES = ("peers", "overhead", "scaling", "sweep", "lengths")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("rows", nargs="*", help="only the rows whose names contain one of these")
@@ -64,3 +74,7 @@ if "sweep" in tables:
     maps = sweep(setting, options.rounds)
     if options.plots:
         plots.draw_sweep(maps, options.plots / "sweep.png")
+if "lengths" in tables:
+    curves = lengths(setting, options.rounds)
+    if options.plots:
+        plots.draw_lengths(curves, options.plots / "attention.png")

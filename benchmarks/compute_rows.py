@@ -102,7 +102,7 @@ def masked_product(setting):
     return Workload(ours, peers, comparable, flops=2 * r.values.numel() * 256, note=note)
 
 
-@row("attention, forward and backward", 5, memory_bound=None)
+@row("composed attention, with backward", 5, memory_bound=None)
 def attention(setting):
     heads = 8 * setting.scale
     blocks = inputs.rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(

@@ -97,7 +97,7 @@ def attention(setting, block):
             return scaled_dot_product_attention(q, k, v, is_causal=True)
 
     def ours():
-        return tse.softmax(tse.masked_matmul(q, k.mT, mask, scale=0.125, fill=-math.inf)) @ v
+        return tse.attention(q, k, v, mask)
 
     peers = {
         "FlexAttention": Contender(lambda: flex(q, k, v, block_mask=blocks, kernel_options=tiles)),

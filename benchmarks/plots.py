@@ -33,6 +33,18 @@ def draw_sweep(maps, path):
     figure.savefig(path, dpi=85)
 
 
+def draw_lengths(curves, path):
+    figure, pair = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
+    for which, (axes, label) in enumerate(
+        zip(pair, ("time (ms)", "added memory (MB)"), strict=True)
+    ):
+        for name, points in curves.items():
+            axes.loglog(list(points), [each[which] for each in points.values()], "o-", label=name)
+        axes.set(xlabel="tokens", ylabel=label)
+    pair[0].legend()
+    figure.savefig(path, dpi=90)
+
+
 def draw_ratios(ratios, path):
     figure, axes = plt.subplots(figsize=(7.5, len(ratios) / 4), layout="constrained")
     measured, targets = zip(*ratios.values(), strict=True)

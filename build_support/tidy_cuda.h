@@ -13,13 +13,14 @@ extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 int __syncthreads_or(int);
 void __syncwarp(unsigned);
-unsigned __shfl_sync(unsigned, unsigned, int, int = 32);
 unsigned __ballot_sync(unsigned, int);
 int __popc(unsigned);
 int __ffs(int);
 int __clz(int);
 size_t __cvta_generic_to_shared(const void*);
 
+template <class T>
+T __shfl_sync(unsigned, T, int, int = 32);
 template <class T>
 T atomicOr(T*, T);
 template <class T>

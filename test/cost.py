@@ -15,7 +15,7 @@ import torch
 
 import torch_sparse_ext as tse
 from calls import as_leaf, convert, from_triplets
-from oracle import BLOCKED, COLUMN_MAJOR, COMPRESSED, COO, CSC, CSR
+from oracle import BLOCKED, BSR, COLUMN_MAJOR, COMPRESSED, COO, CSC, CSR
 from strategies import KINDS, kind_name
 
 MB = 2**20
@@ -122,6 +122,18 @@ def huge_arrays(kind):
         yield f"{reduce} product", cap, with_backward(function, s, x)
 
 
+def long_attention(kind):
+    """The scores of 8 heads would take 140 MB, and q, k, v and their gradients take 1 MB each."""
+    if kind == (BSR, True):
+        mask, qkv = tse.window_mask(4096, 4096, 1024), [torch.randn(8, 4096, 8) for _ in range(3)]
+        leaves = [each.requires_grad_() for each in qkv]
+        yield (
+            "attention",
+            12,
+            lambda: torch.autograd.grad(tse.attention(*leaves, mask).sum(), leaves),
+        )
+
+
 def oriented(kind):
     """The order of a matrix's sizes that gives it few offsets, where the first is the small one."""
     return -1 if kind[0] in COLUMN_MAJOR else 1
@@ -217,6 +229,7 @@ GROUPS = {
     for group in (
         huge_and_nearly_empty,
         huge_arrays,
+        long_attention,
         broadcast_operands,
         mostly_unread_operands,
         against_the_layout,

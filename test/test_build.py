@@ -47,10 +47,8 @@ def test_the_lesser_instruction_sets(capability):
         tse.build_info()["instruction_set"]
     ):
         pytest.skip("not below the instruction set in use")
-    files = [
-        f"test/test_{name}.py"
-        for name in ("conversion", "shapes", "triplets", "products", "softmax", "pruned")
-    ]
+    vectorized = ("conversion", "shapes", "triplets", "products", "softmax", "pruned", "attention")
+    files = [f"test/test_{name}.py" for name in vectorized]
     result = python(
         *[
             "-m",

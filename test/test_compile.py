@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils import _pytree as pytree
 
 import torch_sparse_ext as tse
 from calls import ComponentCalls, as_leaf, component_names
@@ -277,6 +278,9 @@ def test_opcheck_on_every_component_operator():
             ).backward()
             tse.to_dense(tse.reshape(tse.to_sparse_coo(r.detach().to_padded()), (-1,), layout=COO))
             tse.to_sparse_csr(x.detach().relu(), nse=64)
+            for create_graph in (False, True):
+                out = tse.attention(x, x[0], x, r > 0, bias=x[0], dropout_p=0.5)
+                torch.autograd.grad(out.sum(), x, create_graph=create_graph)
     assert {function.name() for function, _ in record.calls} == component_names("CPU")
     one_for_each_layout = {
         (
@@ -290,9 +294,14 @@ def test_opcheck_on_every_component_operator():
         for function, arguments in record.calls
     }
     for (function, *_), arguments in one_for_each_layout.items():
+        is_differentiable = "attention_backward" not in function.name()
+        if not is_differentiable:
+            arguments = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+        elif "attention" in function.name():
+            arguments = [each.detach().requires_grad_() for each in arguments[0]], *arguments[1:]
         fresh = [
             each.detach().clone().requires_grad_()
-            if torch.is_tensor(each) and each.is_floating_point()
+            if torch.is_tensor(each) and each.is_floating_point() and is_differentiable
             else each
             for each in arguments
         ]

@@ -60,6 +60,18 @@ def test_half_precision_tiles(kernels):
 
 
 @pytest.mark.integration
+def test_attention_tiles(compiled_code, kernels):
+    tiles = kernels("attend_tiles<")
+    assert len(tiles) == 16
+    for kernel in tiles:
+        (loop,) = kernel.main_loops()
+        assert kernel.stack_bytes == 0 and loop.count("LDSM") > 0, kernel.name
+        assert loop.unit == "HMMA" and loop.instructions_per_unit <= 20, kernel.name
+        whole = compiled_code.Loop(kernel.code)
+        assert whole.stages >= 3 and whole.count("LDGSTS") > 0, kernel.name
+
+
+@pytest.mark.integration
 def test_csr_products_have_four_loads_in_flight(kernels):
     found = kernels(r"(multiply_rows|multiply_vectors|sample_dots)<(float|c10::\w+), (\d|true)")
     assert len(found) == 15

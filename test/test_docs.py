@@ -100,6 +100,7 @@ def arguments_for(name, subject, dtype):
         "index_select": [2, torch.tensor([1, 0])],
     }
     special = {"masked_matmul": [x, y, subject], "stack": [[subject]], "cat": [[subject]]}
+    special["attention"] = [*(torch.ones(4, 4).double() for _ in "qkv"), subject]
     values = special.get(name, [subject, *rest.get(name, [])])
     return dict(zip(inspect.signature(getattr(tse, name)).parameters, values, strict=False))
 
@@ -120,7 +121,16 @@ def subjects(kind, dtype):
 
 
 def test_the_table_of_support_is_complete():
-    others = {"RaggedSparse", "build_info", "nn", "TripletPlan", "from_scipy", "to_scipy"}
+    others = {
+        "RaggedSparse",
+        "build_info",
+        "nn",
+        "TripletPlan",
+        "block_mask",
+        "window_mask",
+        "from_scipy",
+        "to_scipy",
+    }
     assert set(SUPPORT) == PUBLIC - others
 
 
@@ -134,13 +144,14 @@ def test_the_table_of_support_is_true(name):
             outcomes = {works(name, subject, dtype) for subject in subjects(kind, dtype)}
             assert outcomes == {kind in takes and dtype in listed}, (kind, dtype)
 
-    for subject in (each for kind in takes for each in subjects(kind, torch.float64)):
-        subject, leaf = as_leaf(subject)
+    dtype = torch.float64 if torch.float64 in listed else torch.bool
+    for subject in (each for kind in takes for each in subjects(kind, dtype)):
+        subject, leaf = (subject, None) if dtype == torch.bool else as_leaf(subject)
         leaves = {}
         arguments = arguments_for(name, subject, torch.float64)
         for key, value in arguments.items():
             if value is subject or key in ("matrices", "tensors"):
-                leaves[key] = leaf
+                leaves |= {} if leaf is None else {key: leaf}
             elif torch.is_tensor(value) and value.is_floating_point():
                 leaves[key] = value.requires_grad_()
         out = getattr(tse, name)(*arguments.values())

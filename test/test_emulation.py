@@ -203,6 +203,13 @@ def test_an_array_operation_waits_at_most_once(emulation, case):
     assert {name: count for name, count in waits.items() if count > 1} == {}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_is_one_launch(emulation, dtype):
+    mask, (q, k, v) = tse.window_mask(40, 40, 9), torch.randn(3, 2, 40, 64).to(dtype)
+    tse.attention(q, k, v, mask)  # The pattern is now known.
+    assert counted(emulation.emulation_launches, lambda: tse.attention(q, k, v, mask)) == 1
+
+
 def test_stacking_sorted_matrices_of_one_kind_needs_no_wait(emulation):
     x = torch.randn(4, 6).relu()
     for s in (tse.to_ragged(x, BSR, 2), tse.to_sparse_csc(x), tse.to_sparse_coo(x)):

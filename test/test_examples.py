@@ -30,7 +30,7 @@ def run(monkeypatch, capsys):
     [
         ("demo", "reshape and backward match dense"),
         ("pruned_experts --features 64 --steps 3", "and reloaded"),
-        ("attention --tokens 128", "match dense attention"),
+        ("attention --tokens 150", "decoding matches dense attention"),
         ("graph_network --graphs 20 --epochs 1", "GAT: "),
         ("finite_elements --side 10", "the fitted conductivity is 5.000"),
         ("jacobian --side 6", "Jacobian matches"),

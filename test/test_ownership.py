@@ -221,6 +221,11 @@ def test_patterns_that_a_compiled_graph_makes_or_changes(device):
         assert_close(x @ r, x @ dense_of(r).float())
 
 
+def attention_and_gradient(r, x):
+    leaf = x.detach().requires_grad_()
+    return torch.autograd.grad(tse.attention(leaf, leaf, leaf, r != 0), leaf, x)
+
+
 def every_use(r, x):
     uses = [
         lambda: r @ x,
@@ -240,6 +245,7 @@ def every_use(r, x):
         lambda: tse.stack([r, r]) @ x,
         lambda: (r + r.mT, r * r.mT, r * r[0], r * x[0]),
         lambda: r @ r,
+        lambda: attention_and_gradient(r, x),
         lambda: tse.matmul(r, x, reduce="amax"),
         lambda: [reduce(r, dim) for reduce in (tse.sum, tse.mean) for dim in range(3)],
         lambda: (r[:, [3, 1]], r[..., [3, 1]], r[:, 2:, 2::2], r.tril(), r.diagonal()),

@@ -60,6 +60,11 @@ def attention(case):
     )
 
 
+def fused_attention(case):
+    mask, x = case.but(dtype=torch.bool).build(), torch.randn(SHAPE, requires_grad=True)
+    return forward_and_backward(lambda: tse.attention(x, x[0], x[1], mask, bias=x[2]), x)
+
+
 def hybrid_mask(case):
     mask = case.but(dtype=torch.bool).build()
     x = torch.randn(*case.shape[:-1], 3, requires_grad=True)
@@ -92,7 +97,8 @@ for each in every_kind(SHAPE, (4, 4), density=0.1)[1:]:
     for maker in (products, attention):
         without_waits[f"{maker.__name__}-{name_of(each)}"] = functools.partial(maker, each)
 for each in every_kind(SHAPE, (4, 4), density=0.1)[5:]:
-    without_waits[f"arrays-{name_of(each)}"] = functools.partial(arrays, each)
+    for maker in (arrays, fused_attention):
+        without_waits[f"{maker.__name__}-{name_of(each)}"] = functools.partial(maker, each)
 for dense_shape in [(5,), (2, 5)]:
     for each in every_kind((2, 4, 4), dense_shape=dense_shape)[1:]:
         without_waits[f"hybrid-mask-{name_of(each)}"] = functools.partial(hybrid_mask, each)

@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     _arithmetic,
+    _attention,
     _conversion,
     _diagonals,
     _fakes,
@@ -18,6 +19,7 @@ from . import (  # noqa: F401
     nn,
 )
 from ._arithmetic import *  # noqa: F403
+from ._attention import *  # noqa: F403
 from ._conversion import *  # noqa: F403
 from ._diagonals import *  # noqa: F403
 from ._indexing import *  # noqa: F403
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = ["RaggedSparse", "build_info", "nn"]
 __all__ += _arithmetic.__all__
+__all__ += _attention.__all__
 __all__ += _conversion.__all__
 __all__ += _diagonals.__all__
 __all__ += _indexing.__all__

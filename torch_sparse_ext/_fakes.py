@@ -277,6 +277,41 @@ def _at_winners(
     return dense.new_empty((indices[0].shape[0] - 1, dense.shape[1]))
 
 
+def _batch_of(*shapes: Code) -> tuple[Size, ...]:
+    return tuple(torch.broadcast_shapes(*(shape[:-2] for shape in shapes)))
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+@_fake
+def _attention(
+    operands: Indices, keep: Tensor, indices: Indices, format: Code, *options: Any
+) -> tuple[Tensor, ...]:
+    q, _, v = operands[:3]
+    rows = (*_batch_of(Format.decode(format).shape, *(x.shape for x in operands)), q.shape[-2])
+    return q.new_empty((*rows, v.shape[-1])), q.new_empty(rows, dtype=_wide(q))
+
+
+@_fake
+def _attention_backward(
+    grad: Tensor, out: Tensor, log_sums: Tensor, operands: Indices, *rest: Any
+) -> tuple[Tensor, ...]:
+    q, k, v = operands[:3]
+    owners, wanted = _batch_of(k.shape, v.shape), rest[-1] & (2 ** len(operands) - 1)
+    shapes = (*log_sums.shape, q.shape[-1]), owners + k.shape[-2:], owners + v.shape[-2:]
+    return tuple(
+        q.new_empty(shape if wanted >> i & 1 else 0, dtype=_wide(q) if i else q.dtype)
+        for i, shape in enumerate((*shapes, operands[-1].shape))
+    )
+
+
+@_fake
+def _dropout_keep(positions: Tensor, dropout_p: float, seed: Tensor) -> Tensor:
+    return positions.new_empty(positions.shape, dtype=torch.bool)
+
+
 def _like_first(values: Tensor, *others: Tensor) -> Tensor:
     return values.new_empty(values.shape)
 

@@ -50,7 +50,7 @@ class Divisor {
 
 // Takes a row-major index into some axes to the sum of its coordinates times their strides.
 struct IndexMap {
-  static constexpr int kMaxAxes = 20;  // Keeps a kernel's arguments within CUDA's 4 KB.
+  static constexpr int kMaxAxes = 20;  // Keeps a kernel's arguments small.
 
   int outermost = 0;  // Axes are listed innermost first.
   int64_t count = 1;  // The product of the sizes.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/array_kernels.h"
+#include "core/attention.h"
 #include "core/tasks.h"
 
 namespace sparse_ext {
@@ -122,6 +123,7 @@ struct Kernels {
   ComputeKernels compute;
   EntryKernels entries;
   SparseProductKernels sparse_products;
+  AttentionKernels attention;
   const ShortcutKernels* shortcuts;
 };
 

@@ -8,7 +8,7 @@
 
 namespace sparse_ext {
 
-constexpr int kMaxCooDims = 32;  // Sparse ones. Keeps a kernel's arguments within CUDA's 4 KB.
+constexpr int kMaxCooDims = 32;  // Sparse ones. Keeps a kernel's arguments small.
 
 // An int32 or int64 array. The width is a predictable branch, which halves the instantiations.
 struct IndexArray {

@@ -15,6 +15,7 @@ KeyKernels key_kernels();
 ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
 EntryKernels entry_kernels();
+AttentionKernels attention_kernels();
 
 // For a product to call on the lines that it is about to read. It also checks the last offset.
 void check_lines(const Compressed& pattern, Range lines, Check check);

@@ -29,6 +29,7 @@ const Kernels& kernels() {
                              entry_kernels(),
                              {count_product, write_product_pattern, multiply_sparse, extremes,
                               winners_to_values, winners_to_rows, /*winners_to_dense=*/nullptr},
+                             attention_kernels(),
                              /*shortcuts=*/nullptr};
   return table;
 }

@@ -52,7 +52,7 @@ struct Launch {
 
 template <class... Parameters, class... Arguments>
 void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&... arguments) {
-  static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA's limit on a kernel's arguments");
+  static_assert((sizeof(Parameters) + ...) <= 32764, "the limit on arguments since CUDA 12.1");
   if (shape.blocks <= 0) {
     return;
   }

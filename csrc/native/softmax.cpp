@@ -42,6 +42,8 @@ Tensor along_any_sparse_dim(const Sparse& input, int64_t dim) {
       .reshape_symint(input.values.sym_sizes());
 }
 
+}  // namespace
+
 Sparse softmaxed(const Sparse& original, int64_t requested_dim) {
   const int64_t dim = wrapped_dim("dim", requested_dim, original.format.dim());
   const Sparse input = coalesced(original);
@@ -66,8 +68,6 @@ Sparse softmaxed(const Sparse& original, int64_t requested_dim) {
       input, {.layout = compressed_layout(format.is_blocked(), !format.is_column_major())});
   return input.with_values(rearranged(flipped.with_values(along_lines(flipped)), format).values);
 }
-
-}  // namespace
 
 Tensor softmax(const Tensor& s, int64_t dim) {
   return on_torch_tensor("softmax", "s", s, softmaxed, dim);

@@ -113,6 +113,9 @@ Reduction reduction_named(std::string_view name);
 Array reduced(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only,
               Reduction kind);
 
+// softmax.cpp
+Sparse softmaxed(const Sparse& input, int64_t dim);
+
 // products.cpp
 // The same tensor as compressed matrices with no dense dimensions; a vector becomes one row. A
 // hybrid tensor's last dimension becomes a block.

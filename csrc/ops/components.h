@@ -146,6 +146,20 @@ Tensor at_winners(const OptionalTensor& values, const OptionalTensor& dense,
                   const OptionalTensor& rows, const Tensor& winners, TensorList indices,
                   SymInt width);
 
+// `operands` are q, k, v and perhaps a bias, with the rank of the mask, which is by rows and has
+// the values `keep`. Gives the output, and the logarithm of each row's sum.
+std::tuple<Tensor, Tensor> attention(TensorList operands, const Tensor& keep, TensorList indices,
+                                     SymIntArrayRef format, double scale, bool is_causal,
+                                     double dropout_p, const OptionalTensor& seed);
+// The gradients that `wanted` has a bit for. All but the first are widened. The first has the whole
+// batch, and the next two that of k and v together.
+std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
+    const Tensor& grad, const Tensor& out, const Tensor& log_sums, TensorList operands,
+    const Tensor& keep, TensorList indices, SymIntArrayRef format, double scale, bool is_causal,
+    double dropout_p, const OptionalTensor& seed, int64_t wanted);
+// Which pairs, by their row-major positions, their dropout keeps.
+Tensor dropout_keep(const Tensor& positions, double dropout_p, const Tensor& seed);
+
 }  // namespace sparse_ext::ops
 
 // X(name, schema) for each of the above. Its registered name has a leading underscore.
@@ -153,6 +167,8 @@ Tensor at_winners(const OptionalTensor& values, const OptionalTensor& dense,
 #define SPARSE_PATTERN "Tensor[] indices, SymInt[] format"
 #define SPARSE_MAPS "Tensor? source, Tensor? target, SymInt size"
 #define SPARSE_SELECTED " -> (Tensor compressed, Tensor plain, Tensor source, Tensor largest)"
+#define SPARSE_ATTENTION "Tensor[] operands, Tensor keep, " SPARSE_PATTERN ", float scale," \
+                         " bool is_causal, float dropout_p, Tensor? seed"
 #define SPARSE_COMPONENTS(X) \
   X(check_pattern, "(" SPARSE_PATTERN ") -> ()") \
   X(compress, "(Tensor dense, SymInt[] format, bool padded, int? nse, ScalarType index_dtype)" \
@@ -200,5 +216,9 @@ Tensor at_winners(const OptionalTensor& values, const OptionalTensor& dense,
   X(extremes, "(Tensor values, Tensor dense, Tensor[] indices, bool smallest, bool with_winners)" \
               " -> (Tensor rows, Tensor winners, Tensor ties)") \
   X(at_winners, "(Tensor? values, Tensor? dense, Tensor? rows, Tensor winners, Tensor[] indices," \
-                " SymInt width) -> Tensor")
+                " SymInt width) -> Tensor") \
+  X(attention, "(" SPARSE_ATTENTION ") -> (Tensor out, Tensor log_sums)") \
+  X(attention_backward, "(Tensor grad, Tensor out, Tensor log_sums, " SPARSE_ATTENTION \
+                        ", int wanted) -> (Tensor, Tensor, Tensor, Tensor)") \
+  X(dropout_keep, "(Tensor positions, float dropout_p, Tensor seed) -> Tensor")
 // clang-format on

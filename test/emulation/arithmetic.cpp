@@ -195,6 +195,8 @@ float flushed(float a) {
 }
 
 void add_special_reals(InstructionSet& set) {
+  set["rcp.approx.ftz.f64"] = each(
+      [](double a) { return std::bit_cast<double>(std::bit_cast<uint64_t>(1 / a) >> 32 << 32); });
   set["ex2.approx.f32"] = each([](float a) { return std::exp2(a); });
   set["ex2.approx.ftz.f32"] = each([](float a) { return flushed(std::exp2(flushed(a))); });
   set["fma.rm.f32"] = {[](const Step& step) {
@@ -224,6 +226,10 @@ void add_conversions(InstructionSet& set) {
   set["cvt.sat.f32.f32"] = each([](float a) { return a > 0 ? std::min(a, 1.0F) : 0.0F; });
   set["cvt.rn.f16.f32"] = each([](float a) { return c10::Half(a).x; });
   set["cvt.rn.bf16.f32"] = each([](float a) { return c10::BFloat16(a).x; });
+  set["cvt.rn.f16x2.f32"] =
+      each([](float a, float b) { return c10::Half(a).x * 0x10000U + c10::Half(b).x; });
+  set["cvt.rn.bf16x2.f32"] =
+      each([](float a, float b) { return c10::BFloat16(a).x * 0x10000U + c10::BFloat16(b).x; });
   set["cvt.f32.f16"] =
       each([](uint16_t a) { return static_cast<float>(c10::Half(a, c10::Half::from_bits())); });
   set["cvt.rna.tf32.f32"] =

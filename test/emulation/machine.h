@@ -81,7 +81,7 @@ struct Kernel {
   std::vector<Lanes> constants;
   int registers = kSpecials;
   std::vector<Parameter> parameters;
-  alignas(128) std::array<char, 4096> arguments{};
+  alignas(128) std::array<char, 32764> arguments{};
   uint32_t static_shared_bytes = 0;
   size_t local_bytes = 0;
   unsigned most_threads = 1024;

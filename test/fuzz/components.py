@@ -21,9 +21,11 @@ def real_calls(rng):
     case = inputs.random_case(rng).but(dtype=rng.choice([torch.float32, torch.float64]))
     s, leaf = as_leaf(case.build())
     function, _, *others = rng.choice(public.MAKERS)(rng, case)
+    others = [each.requires_grad_(each.is_floating_point()) for each in others]
     with ComponentCalls() as record, contextlib.suppress(RuntimeError, IndexError):
         result = function(s, *others)
         loss = (result if result.layout == torch.strided else tse.to_dense(result)).square().sum()
+        loss.backward(retain_graph=True)
         (grad,) = torch.autograd.grad(loss, leaf, create_graph=True)
         (grad if grad.layout == torch.strided else tse.to_dense(grad)).sum().backward()
     return rng.sample(record.calls, min(len(record.calls), 6))

@@ -301,9 +301,33 @@ def sparse_mask(rng, case):
     )
 
 
+def attention(rng, case):
+    def function(s, q, k, v):
+        is_ragged = isinstance(s, tse.RaggedSparse)
+        return tse.attention(q, k, v, s.bool() if is_ragged else s, is_causal=is_causal)
+
+    def reference(dense, stored, q, k, v):
+        q, k, v = (each.double() for each in (q, k, v))
+        shared = max(len(each) if each.dim() == 3 else 1 for each in (k, v))
+        if shared > 1 and q.dim() > 2 and q.shape[-3] > shared:
+            k, v = (
+                each.expand(shared, -1, -1).repeat_interleave(q.shape[-3] // shared, 0)
+                for each in (k, v)
+            )
+        allowed = dense[..., : q.shape[-2], : k.shape[-2]] != 0
+        scores = q @ k.mT / math.sqrt(max(q.shape[-1], 1))
+        scores, allowed = torch.broadcast_tensors(scores, allowed.tril() if is_causal else allowed)
+        return oracle.softmax_of(scores, allowed, -1) @ v if scores.numel() else scores @ v
+
+    *batch, rows, columns = (1,) * (2 - len(case.shape)) + case.shape
+    depth, is_causal = inputs.size(rng), rng.random() < 0.3
+    shapes = (*batch, rows, depth), (columns, depth), (columns, inputs.size(rng))
+    return function, reference, *(torch.randn(shape).double() for shape in shapes)
+
+
 MAKERS = [
     *(with_two_sparse, with_two_sparse, with_a_strided, reduction, largest_term, index_select),
-    *(join, diagonals, planned, sparse_mask),
+    *(join, diagonals, planned, sparse_mask, attention),
     *(to_dense, convert, convert, mask, reshape, reshape, permute, shape_function, from_triplets),
     *(stack, subscript, matmul, matmul, masked_matmul, softmax),
 ]

@@ -8,6 +8,11 @@
 namespace sparse_ext::cpu::simd {
 namespace {
 
+template <class V>
+SPARSE_HD auto are_nan(V v) {
+  return v != v;  // NOLINT(misc-redundant-expression)
+}
+
 template <class T>
 struct ExtremeColumns {
   const ExtremeTask& task;
@@ -42,7 +47,7 @@ struct ExtremeColumns {
         prefetch(dense, ahead * columns * sizeof(T) + byte);
       }
       for_each_term(entry, [&](int v, Vec<T> term) {
-        best[v] = (term > best[v]) | (term != term) ? term : best[v];
+        best[v] = (term > best[v]) | are_nan(term) ? term : best[v];
       });
     }
     const int64_t place = line * columns + column;
@@ -60,12 +65,12 @@ struct ExtremeColumns {
     for (int64_t entry = entries.begin; entry < entries.end; ++entry, winners += task.words) {
       uint64_t bits = 0;
       for_each_term(entry, [&](int v, Vec<T> term) {
-        const auto wins = (term == best[v]) | (term != term);
+        const auto wins = (term == best[v]) | are_nan(term);
         counts[v] += wins ? splat<T>(1) : Vec<T>{};
         bits |= nonzero_lanes<Word>(reinterpret_cast<const char*>(&wins), ~uint64_t{0})
                 << v * kLanes<T>;
       });
-      const int shift = column % kWinnersPerWord;
+      const int64_t shift = column % kWinnersPerWord;
       *winners = (shift == 0 ? 0 : *winners) | static_cast<uint32_t>((bits & in_range) << shift);
     }
     SPARSE_UNROLL

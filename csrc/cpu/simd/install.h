@@ -1,6 +1,7 @@
 // Fills a Routines table with this instruction set's loops, which all have internal linkage.
 #pragma once
 
+#include "cpu/simd/attention.h"
 #include "cpu/simd/bitmap.h"
 #include "cpu/simd/bits.h"
 #include "cpu/simd/copy.h"
@@ -25,6 +26,9 @@ Arithmetic<Stored> make_arithmetic() {
   }
   if constexpr (std::is_floating_point_v<Stored>) {
     table.take_extremes = take_extremes<T>;
+    table.multiply_dense = multiply_dense<T>;
+    table.advance_softmax = advance_softmax<T>;
+    table.differentiate_softmax = differentiate_softmax<T>;
   }
   if constexpr (std::is_same_v<T, float>) {
     table.are_finite = are_finite;

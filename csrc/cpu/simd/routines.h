@@ -123,6 +123,29 @@ struct LineRows {
   T* scratch;  // outer * reduced * inner
 };
 
+// out = a @ b, or `out` plus that. An element's terms are added in order, but for one column that
+// is not added to.
+template <class T>
+struct DenseProduct {
+  Tile<const T> a;
+  const T* b;
+  int64_t b_stride;
+  T* out;
+  int64_t out_stride;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool adds;
+};
+
+// A row for each key, of one query or of whole vectors of them.
+template <class T>
+struct ScoreTile {
+  T* scores;
+  int64_t keys;
+  int64_t queries;
+};
+
 template <class Stored>
 struct Arithmetic {
   using T = Accumulator<Stored>;
@@ -145,8 +168,16 @@ struct Arithmetic {
   // Adds each line's values, times its factor, to the sums that its indices name.
   void (*scatter_lines)(const Compressed&, Range lines, const Stored* values, const Stored* factors,
                         int64_t factor_stride, T* sums) = nullptr;
-  // For float and double. Checks the indices' bounds.
+  // For float and double. The first checks the indices' bounds.
   void (*take_extremes)(const ExtremeTask&, Range lines, bool smallest, T* ties) = nullptr;
+  void (*multiply_dense)(const DenseProduct<T>&) = nullptr;
+  // Makes the scores weights, and brings a running softmax and its `width` rows of results up to
+  // date.
+  void (*advance_softmax)(const ScoreTile<T>&, T* largest, T* sums, T* results,
+                          int64_t width) = nullptr;
+  // Makes the scores probabilities, and `grads`, which is their gradient, that of the scores.
+  void (*differentiate_softmax)(const ScoreTile<T>&, const T* log_sums, const T* deltas,
+                                T* grads) = nullptr;
   // For those that are summed in float.
   bool (*are_finite)(const T* values, int64_t count) = nullptr;
   void (*multiply_bitmap)(const BitmapProduct<Stored>&) = nullptr;

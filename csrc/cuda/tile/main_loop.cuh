@@ -6,6 +6,34 @@
 
 namespace sparse_ext::cuda {
 
+// load(step, shared address) starts a step's copies to a stage, and use(step, stage) reads them.
+// The stages start shared memory, and all threads are done with it when this returns.
+template <int kStages, int kStageBytes, class Load, class Use>
+__device__ void run_stages(int steps, const Load& load, const Use& use) {
+  const auto start = [&](int step, int stage) {
+    if (step < steps) {
+      load(step, shared_address(shared_memory<char>()) + stage * kStageBytes);
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) {
+    start(step, step);
+  }
+  int stage = 0;
+  int spent = kStages - 1;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    start(step + kStages - 1, spent);
+    use(step, shared_memory<char>() + stage * kStageBytes);
+    spent = stage;
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+  }
+  __syncthreads();
+}
+
 template <class T, bool kUsesTensorCores, int kTileRows, int kTileColumns>
 struct Tile {
   using Element = T;
@@ -36,35 +64,13 @@ struct Tile {
     a_is_along_depth ? with_b(Panel<T, kRows, true>{}) : with_b(Panel<T, kRows, false>{});
   }
 
-  // load(step, a, b) starts the copies of a step to two panels. All threads are done with shared
-  // memory when this returns.
+  // load(step, a, b) starts the copies of a step to two panels.
   template <class A, class B, class Load>
   static __device__ void accumulate(Sums& sums, int steps, const Load& load) {
     constexpr int kRight = kRows * kPanelDepthBytes;
-    const auto start = [&](int step, int stage) {
-      if (step < steps) {
-        const unsigned panels = shared_address(shared_memory<char>()) + stage * kStageBytes;
-        load(step, panels, panels + kRight);
-      }
-      commit_copies();
-    };
-#pragma unroll 1
-    for (int step = 0; step < kStages - 1; ++step) {
-      start(step, step);
-    }
-    int stage = 0;
-    int spent = kStages - 1;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      wait_for_copies<kStages - 2>();
-      __syncthreads();
-      start(step + kStages - 1, spent);
-      const char* panels = shared_memory<char>() + stage * kStageBytes;
-      sums.template add<A, B>(panels, panels + kRight);
-      spent = stage;
-      stage = stage == kStages - 1 ? 0 : stage + 1;
-    }
-    __syncthreads();
+    run_stages<kStages, kStageBytes>(
+        steps, [&](int step, unsigned panels) { load(step, panels, panels + kRight); },
+        [&](int, const char* panels) { sums.template add<A, B>(panels, panels + kRight); });
   }
 };
 

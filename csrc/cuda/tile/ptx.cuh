@@ -59,6 +59,23 @@ __device__ __forceinline__ void round_to_tf32(unsigned& bits) {
   SPARSE_PTX("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 }
 
+__device__ __forceinline__ float power_of_two(float exponent) {
+  SPARSE_PTX("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
+// Both, rounded to a half type.
+template <class T>
+__device__ __forceinline__ unsigned pair_of(float first, float second) {
+  unsigned pair = 0;
+  if constexpr (std::is_same_v<T, c10::Half>) {
+    SPARSE_PTX("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    SPARSE_PTX("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
 // sums += a b, for 16 rows, 8 columns and 32 bytes of depth. A float is taken as TF32.
 template <class T>
 __device__ __forceinline__ void multiply_fragments(float (&sums)[4], const unsigned (&a)[4],

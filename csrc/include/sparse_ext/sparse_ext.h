@@ -42,6 +42,10 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, std::string_view red
 at::Tensor masked_matmul(const at::Tensor& x, const at::Tensor& y, const at::Tensor& mask,
                          const at::Scalar& scale = 1.0, const at::Scalar& fill = 0.0);
 at::Tensor softmax(const at::Tensor& s, int64_t dim = -1);
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     const at::Tensor& mask, std::optional<double> scale = std::nullopt,
+                     const std::optional<at::Tensor>& bias = std::nullopt, bool is_causal = false,
+                     double dropout_p = 0);
 
 at::Tensor add(const at::Tensor& a, const at::Tensor& b, const at::Scalar& alpha = 1);
 at::Tensor mul(const at::Tensor& a, const at::Tensor& b);

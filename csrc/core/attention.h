@@ -1,0 +1,95 @@
+// Attention that stores no score. Its kernels check the bounds of the indices that they read.
+#pragma once
+
+#include "core/tasks.h"
+
+namespace sparse_ext {
+
+// Which terms dropout keeps follows from a seed and their position, so backward finds them again.
+struct Dropout {
+  const int64_t* seed = nullptr;  // Null for none.
+  uint64_t threshold = 0;         // Of 2^32.
+  double factor = 1;
+
+  SPARSE_HD bool keeps(int64_t position) const {  // By SplitMix64.
+    uint64_t z =
+        static_cast<uint64_t>(*seed) + static_cast<uint64_t>(position) * 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return z >> 32 >= threshold;
+  }
+};
+
+// Items are the batch's (query, key, value) triples. Runs of `members` of them share their keys and
+// values, and runs of `group` the mask too. A "wide" array has the accumulator's type.
+struct AttentionTask {
+  Element element = Element::Float;
+  Compressed pattern;
+  int64_t block_rows = 1;
+  int64_t block_columns = 1;
+  IndexMap matrix;  // Of the mask, for each item.
+  const uint8_t* keep = nullptr;
+  int64_t keep_strides[3] = {};  // Of an entry, and of a block's row and column.
+  int64_t members = 1;
+  int64_t group = 1;
+
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t depth = 0;
+  int64_t value_depth = 0;
+  Matrices q;
+  Matrices k;
+  Matrices v;
+  Matrices bias;  // May be null.
+  bool bias_is_wide = false;
+  double scale = 1;
+  bool is_causal = false;
+  Dropout dropout;
+
+  // These have a matrix or a vector for each item, at its `number`, without gaps.
+  IndexMap number;
+  void* out = nullptr;       // The queries' gradient, in backward.
+  void* log_sums = nullptr;  // Wide. Infinity for a row with no key.
+
+  SPARSE_HD bool allows(int64_t entry, int64_t row, int64_t column) const {
+    return keep[entry * keep_strides[0] + row * keep_strides[1] + column * keep_strides[2]] != 0;
+  }
+
+  template <class Stored, class T = Accumulator<Stored>>
+  SPARSE_HD T bias_at(int64_t offset) const {
+    return bias_is_wide ? static_cast<const T*>(bias.data)[offset]
+                        : static_cast<T>(static_cast<const Stored*>(bias.data)[offset]);
+  }
+};
+
+// What backward has beside that. The gradients here are wide and zeroed, and each may be null.
+struct AttentionGradients {
+  Matrices grad;
+  const void* deltas =
+      nullptr;        // Like log_sums: the dot product of a row of `grad` and of the result.
+  void* k = nullptr;  // For each run of members, without gaps.
+  void* v = nullptr;
+  Matrices bias;
+  // For a device that wants_transpose: the mask by columns, and the items in runs that share a
+  // bias.
+  Compressed transposed;
+  IndexArray order;
+  IndexMap by_bias;
+  int64_t bias_members = 1;
+};
+
+struct AttentionKernels {
+  bool wants_transpose;
+  void (*forward)(Stream, const AttentionTask&);
+  void (*backward)(Stream, const AttentionTask&, const AttentionGradients&);
+  void (*dropout)(Stream, const Dropout&, const int64_t* positions, int64_t count, bool* keep);
+};
+
+template <class Exec>
+void write_dropout(Stream stream, const Dropout& dropout, const int64_t* positions, int64_t count,
+                   bool* keep) {
+  Exec::for_each(
+      stream, count, SPARSE_LAMBDA(int64_t i) { keep[i] = dropout.keeps(positions[i]); });
+}
+
+}  // namespace sparse_ext

@@ -1,0 +1,136 @@
+#include "native/composed_attention.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "common/value_rows.h"
+#include "native/entries.h"
+#include "native/front.h"
+#include "ops/dispatch.h"
+
+namespace sparse_ext {
+namespace {
+
+// All is widened, and the operands are filled up to whole blocks.
+class ComposedAttention {
+ public:
+  ComposedAttention(at::TensorList operands, const Sparse& mask, const AttentionOptions& options)
+      : operands_(operands), scale_(options.scale), batch_(mask.format.batch_shape()) {
+    for (const Tensor& operand : operands) {
+      batch_ = *broadcast(batch_, batch_of(operand.sym_sizes()));
+    }
+    pattern_ = expanded(mask, batch_);
+    q_ = filled_up(operands[0], mask.format.rows());
+    k_ = filled_up(operands[1], mask.format.columns());
+    v_ = filled_up(operands[2], mask.format.columns());
+
+    const SymDimVector none(batch_.size(), 0);
+    const SymDimVector pairs = joined(batch_, {operands[0].sym_size(-2), operands[1].sym_size(-2)});
+    const Tensor query = positions(joined(none, {1, 0}));
+    const Tensor key = positions(joined(none, {0, 1}));
+    Tensor is_visible = pattern_.values & query.lt(at::Scalar(pairs[batch_.size()])) &
+                        key.lt(at::Scalar(pairs.back()));
+    is_visible = options.is_causal ? is_visible & key.le(query) : is_visible;
+    Tensor scores = sample(q_, k_, scale_);
+    if (operands.size() > 3) {
+      bias_places_ = positions(broadcast_strides(operands[3].sym_sizes()))
+                         .masked_fill(~is_visible, -1)
+                         .flatten();
+      scores = scores + call::take(operands[3].flatten(), bias_places_).reshape_as(scores);
+    }
+    probabilities_ =
+        softmaxed(pattern_.with_values(scores.masked_fill(~is_visible, -INFINITY)), -1).values;
+    weights_ = probabilities_;
+    if (options.seed) {
+      const double p = options.dropout_p;
+      factors_ = call::dropout_keep(positions(broadcast_strides(pairs)), p, *options.seed)
+                     .to(scores.dtype()) *
+                 (p == 1 ? 0 : 1 / (1 - p));
+      weights_ = weights_ * factors_;
+    }
+  }
+
+  Tensor output() const { return like(multiply(weights_, v_, false), 0); }
+
+  std::vector<Tensor> gradients(const Tensor& given) const {
+    const Tensor grad = filled_up(given, pattern_.format.rows());
+    const Tensor of_weights = sample(grad, v_, 1);
+    const Tensor deltas = (grad * multiply(weights_, v_, false)).sum(-1, /*keepdim=*/true);
+    const Tensor of_scores =
+        probabilities_ * ((factors_.defined() ? of_weights * factors_ : of_weights) -
+                          beside(pattern_, deltas).second);
+    std::vector<Tensor> grads{like(multiply(of_scores, k_, false) * scale_, 0),
+                              like(multiply(of_scores, q_, true) * scale_, 1),
+                              like(multiply(weights_, grad, true), 2)};
+    if (bias_places_.defined()) {
+      grads.push_back(call::add_at(of_scores.reshape({-1}), bias_places_, operands_[3].sym_numel())
+                          .reshape_symint(operands_[3].sym_sizes()));
+    }
+    return grads;
+  }
+
+ private:
+  static Tensor filled_up(const Tensor& rows, const SymInt& count) {
+    const Tensor wide = rows.to(widened(rows.scalar_type()));
+    return count == rows.sym_size(-2)
+               ? wide
+               : at::constant_pad_nd_symint(wide, {0, 0, 0, count - rows.sym_size(-2)});
+  }
+
+  // With the rows and the dtype of an operand.
+  Tensor like(const Tensor& rows, size_t operand) const {
+    const SymInt count = operands_[operand].sym_size(-2);
+    return (count == rows.sym_size(-2) ? rows : rows.narrow_symint(-2, 0, count))
+        .to(operands_[0].dtype());
+  }
+
+  Tensor positions(SymIntArrayRef strides) const {
+    return cell_positions(pattern_, strides).view_symint(pattern_.values.sym_sizes());
+  }
+
+  Tensor sample(const Tensor& by_query, const Tensor& by_key, double scale) const {
+    return call::sample(by_query, by_key.mT(), pattern_.indices, pattern_.format.encode(), {},
+                        std::nullopt, scale, 0);
+  }
+
+  Tensor multiply(const Tensor& values, const Tensor& rows, bool transposes) const {
+    const Sparse left =
+        transposes ? pattern_.with_values(values).transposed() : pattern_.with_values(values);
+    return call::multiply(left.values, left.indices, left.format.encode(), rows, batch_, 1, false,
+                          std::nullopt);
+  }
+
+  at::TensorList operands_;
+  double scale_;
+  SymDimVector batch_;
+  Sparse pattern_;
+  Tensor q_;
+  Tensor k_;
+  Tensor v_;
+  Tensor bias_places_;
+  Tensor probabilities_;
+  Tensor factors_;  // Of dropout.
+  Tensor weights_;
+};
+
+std::vector<Tensor> composed_backward(const Tensor& grad, at::TensorList operands,
+                                      const Tensor& keep, at::TensorList indices,
+                                      SymIntArrayRef code, double scale, bool is_causal,
+                                      double dropout_p, const std::optional<Tensor>& seed) {
+  const Sparse mask{keep, internals::Tensors(indices), SymFormat::decode(code)};
+  return ComposedAttention(operands, mask, {scale, is_causal, dropout_p, seed}).gradients(grad);
+}
+
+}  // namespace
+
+Tensor composed_attention(at::TensorList operands, const Sparse& mask,
+                          const AttentionOptions& options) {
+  return ComposedAttention(operands, mask, options).output();
+}
+
+TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
+  define(m, "_composed_attention_backward(Tensor grad, " SPARSE_ATTENTION ") -> Tensor[]",
+         composed_backward);
+}
+
+}  // namespace sparse_ext
