@@ -104,7 +104,7 @@ def test_the_default_architectures(monkeypatch):
 @pytest.mark.integration
 @pytest.mark.parametrize("target", ["test-cuda", "gpu-report"])
 def test_the_gpu_commands_fail_without_a_gpu(target):
-    command = ["make", "-j1", "-o", "build", target, f"PYTHON={sys.executable}"]
+    command = ["make", "-j1", "-o", "build", target, f"PYTHON={sys.executable}", "ARGS="]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode != 0

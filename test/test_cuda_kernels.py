@@ -297,6 +297,14 @@ def test_words_of_every_size_between_coo_and_strided(device, dtype, shape):
 
 @pytest.mark.parametrize("dtype", WORDS, ids=str)
 @pytest.mark.parametrize("width", [1, 3])
+def test_words_of_every_size_into_new_blocks(device, dtype, width):
+    x = random_values((6, 6), dtype)
+    s = tse.reshape(tse.to_ragged(x, BSR, (3, width)), (12, 3))
+    assert torch.equal(s.to_dense(), x.view(12, 3))
+
+
+@pytest.mark.parametrize("dtype", WORDS, ids=str)
+@pytest.mark.parametrize("width", [1, 3])
 def test_words_of_every_size_to_rows(device, dtype, width):
     rows = random_values((3, width), dtype)
     spread = torch.ops.sparse_ext._spread_values(rows, torch.tensor([3, 0, 2]), None, 4)
