@@ -303,8 +303,11 @@ def sparse_mask(rng, case):
 
 def attention(rng, case):
     def function(s, q, k, v):
-        is_ragged = isinstance(s, tse.RaggedSparse)
-        return tse.attention(q, k, v, s.bool() if is_ragged else s, is_causal=is_causal)
+        # `bool` keeps any damage, but cannot bring indices back from the meta device.
+        converts = isinstance(s, tse.RaggedSparse) and not (
+            s.compressed_indices.is_meta or s.plain_indices.is_meta
+        )
+        return tse.attention(q, k, v, s.bool() if converts else s, is_causal=is_causal)
 
     def reference(dense, stored, q, k, v):
         q, k, v = (each.double() for each in (q, k, v))
