@@ -40,11 +40,12 @@ class Forward {
     std::fill_n(state, stride, -TileWork<Stored>::kInfinity);
     std::fill_n(state + stride, (1 + task_.value_depth) * stride, T{});
     work_.for_each_chunk(entries, {0, task_.keys}, [&] {
-      work_.compute_scores(work_.rows_of(task_.k, task_.depth, copy_));
+      const auto value_rows = work_.rows_of(task_.v, task_.value_depth, values_);
+      work_.compute_scores(work_.rows_of(task_.k, task_.depth, keys_), value_rows);
       simd::arithmetic<T>().advance_softmax(work_.score_tile(), state, state + stride,
                                             state + 2 * stride, task_.value_depth);
       work_.scale_pairs(work_.scores(), work_.dropout_factors());
-      work_.accumulate(work_.rows_of(task_.v, task_.value_depth, copy_), work_.scores(),
+      work_.accumulate(value_rows, work_.scores(),
                        task_.value_depth, state + 2 * stride);
     });
   }
@@ -59,8 +60,13 @@ class Forward {
         const T shift = std::isinf(largest) ? 0 : largest;
         const T own_share = std::exp(std::exchange(states[query], largest) - shift);
         const T other_share = std::exp(other[query] - shift);
-        for (int64_t i = stride + query; i < (2 + task_.value_depth) * stride; i += stride) {
+        const auto mix = [&](int64_t i) {
           states[i] = states[i] * own_share + other[i] * other_share;
+        };
+        mix(stride + query);
+        const auto results = work_.array(states + 2 * stride, task_.value_depth, query);
+        for (int64_t row = 0; row < task_.value_depth; ++row) {
+          mix(results.data - states + row * results.row_stride);
         }
       }
     }
@@ -76,9 +82,10 @@ class Forward {
         sums[i] = sums[i] == 0 ? 0 : 1 / sums[i];
       }
     });
-    for (T* row = sums + stride; row < sums + (1 + task_.value_depth) * stride; row += stride) {
+    const auto results = work_.array(sums + stride, task_.value_depth);
+    for (int64_t row = 0; row < task_.value_depth; ++row) {
       for (int64_t i = 0; i < stride; ++i) {
-        row[i] *= sums[i];
+        results.data[row * results.row_stride + i * results.column_stride] *= sums[i];
       }
     }
     work_.store_columns(sums + stride, task_.value_depth);
@@ -87,7 +94,8 @@ class Forward {
  private:
   const AttentionTask& task_;
   TileWork<Stored> work_;
-  Scratch<T> copy_;
+  Scratch<T> keys_;
+  Scratch<T> values_;
   Scratch<T> state_;
 };
 
@@ -192,7 +200,7 @@ class Backward {
                   deltas_ + first);
     });
     const auto as_rows = [&](const T* columns, int64_t width, Scratch<T>& rows) {
-      simd::arithmetic<T>().widen({columns, 1, work_.stride()},
+      simd::arithmetic<T>().widen(work_.array(columns, width).transposed(),
                                   {rows.reserve(tile.size() * width + 1), width, 1}, tile.size(),
                                   width);
     };
@@ -204,8 +212,9 @@ class Backward {
 
   // Leaves the weights of the values in place of the scores, and the scores' gradient in `grads_`.
   void differentiate_scores(simd::Tile<const T> key_rows) {
-    work_.compute_scores(key_rows);
-    work_.multiply(work_.rows_of(task_.v, task_.value_depth, values_), grad_columns_.data(),
+    const auto value_rows = work_.rows_of(task_.v, task_.value_depth, values_);
+    work_.compute_scores(key_rows, value_rows);
+    work_.multiply(value_rows, grad_columns_.data(),
                    task_.value_depth, grads_.data());
     const T* factors = work_.dropout_factors();
     work_.scale_pairs(grads_.data(), factors);
@@ -217,10 +226,11 @@ class Backward {
   void add_to(void* gradient, const QueryTile& tile, const T* weights, const T* rows,
               int64_t width) const {
     const int64_t first_key = tile.items.begin / task_.members * task_.keys;
+    const auto all = work_.array(weights, work_.keys());
     work_.for_each_stretch([&](int64_t first, Range keys) {
       if (gradient != nullptr) {
         simd::arithmetic<T>().multiply_dense(
-            {{weights + first * work_.stride(), work_.stride(), 1},
+            {{weights + first * all.row_stride, all.row_stride, all.column_stride},
              rows,
              width,
              static_cast<T*>(gradient) + (first_key + keys.begin) * width,

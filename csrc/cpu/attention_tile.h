@@ -27,13 +27,9 @@ struct QueryTile {
 class Tiling {
  public:
   explicit Tiling(const AttentionTask& task) : task_(task) {
-    constexpr int64_t kFewestQueries = 3;  // Fewer go one by one, with vectors along the keys.
     const int64_t rows = smaller(task.block_rows, task.queries);
     rows_ = ceil_div(rows, ceil_div(rows, kMostQueries));
     items_ = smaller(task.group, kMostQueries / rows_);
-    if (rows_ * items_ < kFewestQueries) {
-      rows_ = items_ = 1;
-    }
     per_line_ = ceil_div(rows, rows_);
     per_items_ = per_line_ * ceil_div(task.queries, task.block_rows);
     per_group_ = per_items_ * ceil_div(task.group, items_);
@@ -63,8 +59,8 @@ class Tiling {
   int64_t per_group_;
 };
 
-// One thread's work on one tile after another. Arrays over the queries have `stride()` of them in a
-// row, of which those past the tile's are zeros.
+// One thread's work on one tile after another. An array has a column for each of `stride()`
+// queries, of which those past the tile's are zeros. It is row-major, unless queries are few.
 template <class Stored>
 class TileWork {
  public:
@@ -81,13 +77,17 @@ class TileWork {
   explicit TileWork(const AttentionTask& task)
       : task_(task), scores_(kChunkKeys * kMostQueries), factors_(kChunkKeys * kMostQueries) {}
 
+  // They would leave lanes empty, or give each load one use.
+  static bool are_few(int64_t queries) { return queries <= simd::arithmetic<T>().lanes; }
+
   static int64_t stride_for(int64_t queries) {
-    return queries == 1 ? 1 : round_up(queries, simd::arithmetic<T>().lanes);
+    return are_few(queries) ? queries : round_up(queries, simd::arithmetic<T>().lanes);
   }
 
   void start(const QueryTile& tile) {
     tile_ = tile;
     stride_ = stride_for(tile.size());
+    is_by_queries_ = are_few(tile.size());
     load_columns(task_.q, task_.depth, queries_);
     for (int64_t i = 0; i < task_.depth * stride_; ++i) {
       queries_.data()[i] *= static_cast<T>(task_.scale);
@@ -97,8 +97,15 @@ class TileWork {
   int64_t stride() const { return stride_; }
   int64_t keys() const { return keys_; }
   T* scores() const { return scores_.data(); }
-  simd::ScoreTile<T> score_tile() const { return {scores(), keys_, stride_}; }
+  simd::ScoreTile<T> score_tile() const { return {scores(), keys_, stride_, is_by_queries_}; }
   const T* queries() const { return queries_.data(); }
+
+  // An array of `height` rows, from column `query` on.
+  template <class Number>
+  simd::Tile<Number> array(Number* data, int64_t height, int64_t query = 0) const {
+    return is_by_queries_ ? simd::Tile<Number>{data + query * height, 1, height}
+                          : simd::Tile<Number>{data + query, stride_, 1};
+  }
 
   // Calls f(item, its first query) for each item.
   template <class F>
@@ -119,7 +126,7 @@ class TileWork {
     std::fill_n(columns, stride_ > tile_.size() ? width * stride_ : 0, T{});
     for_each_item([&](int64_t item, int64_t first) {
       simd::arithmetic<Stored>().widen(tile_at<const Stored>(operand, item, tile_.rows.begin, 0),
-                                       {columns + first, 1, stride_}, tile_.rows.size(), width);
+                                       array(columns, width, first).transposed(), tile_.rows.size(), width);
     });
     return columns;
   }
@@ -128,7 +135,7 @@ class TileWork {
   void store_columns(const T* columns, int64_t width) const {
     for_each_item([&](int64_t item, int64_t first) {
       simd::arithmetic<Stored>().narrow(
-          {columns + first, 1, stride_},
+          array(columns, width, first).transposed(),
           {static_cast<Stored*>(task_.out) + first_row(item) * width, width, 1}, tile_.rows.size(),
           width);
     });
@@ -185,12 +192,6 @@ class TileWork {
       const Stored* source = all.data + keys.begin * all.row_stride;
       if (keys.size() == keys_ && is_usable_in_place<Stored>(operand, width)) {
         rows = {reinterpret_cast<const T*>(source), all.row_stride, 1};
-        // With few queries the products would wait for memory, row by row.
-        for (int64_t key = 0; stride_ <= simd::arithmetic<T>().lanes && key < keys_; ++key) {
-          for (size_t byte = 0; byte < width * sizeof(T); byte += 64) {
-            prefetch(source + key * all.row_stride, byte);
-          }
-        }
       } else {
         simd::arithmetic<Stored>().widen({source, all.row_stride, all.column_stride},
                                          {copy.data() + first * width, width, 1}, keys.size(),
@@ -200,35 +201,39 @@ class TileWork {
     return rows;
   }
 
-  // out = rows @ columns
-  void multiply(simd::Tile<const T> rows, const T* columns, int64_t width, T* out) const {
-    simd::arithmetic<T>().multiply_dense(
-        {rows, columns, stride_, out, stride_, keys_, stride_, width, /*adds=*/false});
+  // out = rows @ columns. With few queries memory bounds the work, so `upcoming` is asked for.
+  void multiply(simd::Tile<const T> rows, const T* columns, int64_t width, T* out,
+                simd::Tile<const T> upcoming = {}) const {
+    if (is_by_queries_) {
+      simd::arithmetic<T>().multiply_rows({rows, keys_, columns, stride_, width, out, upcoming,
+                                           upcoming.data != nullptr ? task_.value_depth : 0});
+    } else {
+      simd::arithmetic<T>().multiply_dense(
+          {rows, columns, stride_, out, stride_, keys_, stride_, width, /*adds=*/false});
+    }
   }
 
   // columns += rows^T @ weights
   void accumulate(simd::Tile<const T> rows, const T* weights, int64_t width, T* columns) const {
-    simd::arithmetic<T>().multiply_dense({{rows.data, 1, rows.row_stride},
-                                          weights,
-                                          stride_,
-                                          columns,
-                                          stride_,
-                                          width,
-                                          stride_,
-                                          keys_,
-                                          /*adds=*/true});
+    using Product = simd::DenseProduct<T>;
+    simd::arithmetic<T>().multiply_dense(
+        is_by_queries_ ? Product{{weights, keys_, 1}, rows.data, rows.row_stride, columns, width,
+                                 stride_, width, keys_, /*adds=*/true}
+                       : Product{rows.transposed(), weights, stride_, columns, stride_, width,
+                                 stride_, keys_, /*adds=*/true});
   }
 
   // Calls f(place in the scores, offset in `matrices`) for each of the chunk's pairs.
   template <class F>
   void for_each_pair(const IndexMap& starts, int64_t row_stride, int64_t column_stride,
                      const F& f) const {
+    const auto steps = array(scores(), keys_);
     for_each_item([&](int64_t item, int64_t first_query) {
       const int64_t corner = starts(item) + tile_.rows.begin * row_stride;
       for_each_stretch([&](int64_t first, Range keys) {
         for (int64_t row = 0; row < tile_.rows.size(); ++row) {
           for (int64_t key = 0; key < keys.size(); ++key) {
-            f((first + key) * stride_ + first_query + row,
+            f((first + key) * steps.row_stride + (first_query + row) * steps.column_stride,
               corner + row * row_stride + (keys.begin + key) * column_stride);
           }
         }
@@ -237,8 +242,8 @@ class TileWork {
   }
 
   // With the bias, and -infinity for what is hidden.
-  void compute_scores(simd::Tile<const T> key_rows) const {
-    multiply(key_rows, queries(), task_.depth, scores());
+  void compute_scores(simd::Tile<const T> key_rows, simd::Tile<const T> value_rows) const {
+    multiply(key_rows, queries(), task_.depth, scores(), value_rows);
     if (const Matrices& bias = task_.bias; bias.data != nullptr) {
       for_each_pair(bias.start, bias.row_stride, bias.column_stride,
                     [&](int64_t i, int64_t offset) {
@@ -309,14 +314,15 @@ class TileWork {
     const uint8_t* flags = flags_of(run);
     const int64_t rows = tile_.rows.size();
     const int64_t row_stride = task_.keep_strides[1];
+    const auto all = array(scores(), keys_);
     for (int64_t key = run.keys.begin; key < run.keys.end; ++key, flags += task_.keep_strides[2]) {
       const int64_t too_early = task_.is_causal ? key - tile_.rows.begin : 0;
-      T* own = scores() + (run.first + key - run.keys.begin) * stride_;
-      for (int64_t item = 0; item < tile_.items.size(); ++item, own += rows) {
-        for (int64_t row = 0; row < rows; ++row) {
-          const T choices[2] = {-kInfinity, own[row]};
-          own[row] = choices[static_cast<int>(flags[row * row_stride] != 0) &
-                             static_cast<int>(row >= too_early)];
+      T* own = all.data + (run.first + key - run.keys.begin) * all.row_stride;
+      for (int64_t item = 0; item < tile_.items.size(); ++item) {
+        for (int64_t row = 0; row < rows; ++row, own += all.column_stride) {
+          const T choices[2] = {-kInfinity, *own};
+          *own = choices[static_cast<int>(flags[row * row_stride] != 0) &
+                         static_cast<int>(row >= too_early)];
         }
       }
     }
@@ -325,6 +331,7 @@ class TileWork {
   const AttentionTask& task_;
   QueryTile tile_{};
   int64_t stride_ = 1;
+  bool is_by_queries_ = true;
   Run runs_[kChunkKeys] = {};
   int64_t run_count_ = 0;
   int64_t keys_ = 0;

@@ -1,10 +1,10 @@
 // The steps of attention. Scores are (keys, queries), so a vector runs along the queries, a softmax
-// needs no sum across lanes, and keys and values are read as they lie. With one query, vectors run
-// along the other side.
+// needs no sum across lanes, and keys and values are read as they lie. With few queries, vectors
+// run along the other side.
 #pragma once
 
-#include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/sample.h"
 
 namespace sparse_ext::cpu::simd {
 namespace {
@@ -50,43 +50,78 @@ struct DenseColumns {
 };
 
 template <class T>
-void multiply_by_dots(const DenseProduct<T>& p) {
-  constexpr int kRows = 4;
-  for (int64_t first = 0; first < p.rows; first += kRows) {
-    Vec<T> sums[kRows] = {};
-    const auto add = [&](int64_t k, auto lanes) __attribute__((always_inline)) {
-      const Vec<T> factor = lanes.load(p.b + k);
-      SPARSE_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const T* row = p.a.data + smaller(first + i, p.rows - 1) * p.a.row_stride;
-        sums[i] = multiply_add(factor, lanes.load(row + k), sums[i]);
-      }
-    };
-    int64_t k = 0;
-    for (; k + kLanes<T> <= p.depth; k += kLanes<T>) {
-      add(k, AllLanes<T>{});
-    }
-    if (k < p.depth) {
-      add(k, FirstLanes<T>(p.depth - k));
-    }
+void multiply_dense(const DenseProduct<T>& p) {
+  if (p.rows == 1) {
+    cover_columns<T, kWideVectors>(0, p.columns, DenseColumns<T, true>{p});
+  } else {
+    cover_columns<T, kTileVectors>(0, p.columns, DenseColumns<T, false>{p});
+  }
+}
+
+// Of four keys from `first` on, where the last key stands in for those beyond it.
+template <int kQueries, class T>
+SPARSE_HD void multiply_four_rows(const RowDots<T>& p, int64_t first, int64_t query) {
+  const int64_t count = smaller<int64_t>(p.key_count - first, 4);
+  const T* rows[4];
+  SPARSE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = p.keys.data + (first + smaller<int64_t>(i, count - 1)) * p.keys.row_stride;
+  }
+  Sums<T, kQueries, 4> sums;
+  const auto add = [&](int64_t k, auto lanes) __attribute__((always_inline)) {
     SPARSE_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      p.out[smaller(first + i, p.rows - 1)] = sum_of_lanes<T>(sums[i]);
+    for (int n = 0; n < 4 * kQueries; ++n) {
+      Vec<T>& sum = sums.at[n / 4][n % 4];
+      sum = multiply_add(lanes.load(p.queries + (query + n / 4) * p.depth + k),
+                         lanes.load(rows[n % 4] + k), sum);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLanes<T> <= p.depth; k += kLanes<T>) {
+    add(k, AllLanes<T>{});
+  }
+  if (k < p.depth) {
+    add(k, FirstLanes<T>(p.depth - k));
+  }
+  SPARSE_UNROLL
+  for (int n = 0; n < kQueries; ++n) {
+    T* out = p.out + (query + n) * p.key_count + first;
+    if constexpr (std::is_same_v<T, float>) {
+      const Short<float> four = sums_of_four(sums.at[n]);
+      SPARSE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        out[smaller<int64_t>(i, count - 1)] = four[i];
+      }
+    } else {
+      SPARSE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        out[smaller<int64_t>(i, count - 1)] = sum_of_lanes<T>(sums.at[n][i]);
+      }
     }
   }
 }
 
 template <class T>
-void multiply_dense(const DenseProduct<T>& p) {
-  const bool has_one_column = p.columns == 1 && p.b_stride == 1 && p.out_stride == 1;
-  if (has_one_column && p.a.column_stride == 1 && !p.adds) {
-    multiply_by_dots(p);
-  } else if (has_one_column && p.a.row_stride == 1) {
-    const DenseProduct<T> flipped{{p.b, 0, 1}, p.a.data, p.a.column_stride, p.out, 0,
-                                  1,           p.rows,   p.depth,           p.adds};
-    cover_columns<T, kWideVectors>(0, p.rows, DenseColumns<T, true>{flipped});
-  } else {
-    cover_columns<T, kTileVectors>(0, p.columns, DenseColumns<T, false>{p});
+void multiply_rows(const RowDots<T>& dots) {
+  constexpr int64_t kKeysAhead = 16;
+  const RowDots<T> p = dots;
+  const auto ask_for = [](Tile<const T> rows, int64_t row, int64_t width) {
+    for (size_t byte = 0; byte < width * sizeof(T); byte += 64) {
+      prefetch(rows.data, row * rows.row_stride * sizeof(T) + byte);
+    }
+  };
+  for (int64_t first = 0; first < p.key_count; first += 4) {
+    for (int64_t key = first; key < smaller(first + 4, p.key_count); ++key) {
+      ask_for(p.keys, key + kKeysAhead, p.depth);
+      ask_for(p.upcoming, key, p.upcoming_width);
+    }
+    int64_t query = 0;
+    for (; query + 2 <= p.query_count; query += 2) {
+      multiply_four_rows<2>(p, first, query);
+    }
+    if (query < p.query_count) {
+      multiply_four_rows<1>(p, first, query);
+    }
   }
 }
 
@@ -114,25 +149,30 @@ SPARSE_HD Vec<T> weight_of(Vec<T> x) {
   }
 }
 
-// Calls f(load, store, spread, for_each) for each vector of queries: the first two are for a
-// query's own numbers, `spread` combines what lanes hold of one query, and for_each(g) calls
-// g(offset, lanes) over its scores.
+// Calls f(load, store, spread, for_each) for each vector of queries, or each query: the first two
+// are for a query's own numbers, `spread` combines what lanes hold of one query, and
+// for_each(count, g) calls g(offset, lanes) over an array with `count` numbers for each query.
 template <class T, class F>
 SPARSE_HD void for_each_query_vector(const ScoreTile<T>& tile, const F& f) {
-  if (tile.queries == 1) {
-    f([](const T* own) { return splat(*own); }, [](T* own, Vec<T> v) { *own = v[0]; },
+  for (int64_t query = 0; tile.is_by_queries && query < tile.queries; ++query) {
+    f([=](const T* own) { return splat(own[query]); },
+      [=](T* own, Vec<T> v) { own[query] = v[0]; },
       [](Vec<T> v, auto combine) { return across_lanes<T>(v, combine); },
-      [&](const auto& g) {
-        for (int64_t key = 0; key < tile.keys; key += kLanes<T>) {
-          g(key, FirstLanes<T>(smaller<int64_t>(tile.keys - key, kLanes<T>)));
+      [=](int64_t count, const auto& g) {
+        int64_t i = 0;
+        for (; i + kLanes<T> <= count; i += kLanes<T>) {
+          g(query * count + i, AllLanes<T>{});
+        }
+        if (i < count) {
+          g(query * count + i, FirstLanes<T>(count - i));
         }
       });
-    return;
   }
-  for (int64_t query = 0; query < tile.queries; query += kLanes<T>) {
+  for (int64_t query = 0; !tile.is_by_queries && query < tile.queries; query += kLanes<T>) {
     f([=](const T* own) { return load(own + query); },
       [=](T* own, Vec<T> v) { store(own + query, v); }, [](Vec<T> v, auto) { return v; },
-      [&, end = tile.keys * tile.queries, step = tile.queries](const auto& g) {
+      [query, step = tile.queries](int64_t count, const auto& g) {
+        const int64_t end = count * step;
 #pragma GCC unroll 4
         for (int64_t offset = query; offset < end; offset += step) {
           g(offset, AllLanes<T>{});
@@ -148,12 +188,12 @@ void advance_softmax(const ScoreTile<T>& tile, T* largest, T* sums, T* results, 
   for_each_query_vector(tile, [&](auto load_own, auto store_own, auto spread, auto for_each) {
     const Vec<T> before = load_own(largest);
     Vec<T> most = before;
-    for_each([&](int64_t i, auto lanes) { most = Max{}(most, lanes.load(scores + i, none)); });
+    for_each(tile.keys, [&](int64_t i, auto lanes) { most = Max{}(most, lanes.load(scores + i, none)); });
     most = spread(most, Max{});
     store_own(largest, most);
     const Vec<T> shift = most == none ? Vec<T>{} : most;
     Vec<T> sum{};
-    for_each([&](int64_t i, auto lanes) {
+    for_each(tile.keys, [&](int64_t i, auto lanes) {
       const Vec<T> power = weight_of<T>(lanes.load(scores + i, none) - shift);
       lanes.store(scores + i, power);
       sum += power;
@@ -161,9 +201,9 @@ void advance_softmax(const ScoreTile<T>& tile, T* largest, T* sums, T* results, 
     const Vec<T> fading = weight_of<T>(before - shift);
     store_own(sums, multiply_add(load_own(sums), fading, spread(sum, Add{})));
     if (sum_of_lanes<T>(most != before ? splat<T>(1) : Vec<T>{}) > 0) {
-      for (int64_t i = 0; i < width; ++i) {
-        store_own(results + i * tile.queries, load_own(results + i * tile.queries) * fading);
-      }
+      for_each(width, [&](int64_t i, auto lanes) {
+        lanes.store(results + i, lanes.load(results + i) * fading);
+      });
     }
   });
 }
@@ -174,7 +214,7 @@ void differentiate_softmax(const ScoreTile<T>& tile, const T* log_sums, const T*
   for_each_query_vector(tile, [&](auto load_own, auto, auto, auto for_each) {
     const Vec<T> shift = load_own(log_sums);
     const Vec<T> delta = load_own(deltas);
-    for_each([&](int64_t i, auto lanes) {
+    for_each(tile.keys, [&](int64_t i, auto lanes) {
       const Vec<T> power = weight_of<T>(lanes.load(scores + i, splat(-kInfinity<T>)) - shift);
       lanes.store(scores + i, power);
       lanes.store(grads + i, power * (lanes.load(grads + i) - delta));

@@ -27,6 +27,7 @@ Arithmetic<Stored> make_arithmetic() {
   if constexpr (std::is_floating_point_v<Stored>) {
     table.take_extremes = take_extremes<T>;
     table.multiply_dense = multiply_dense<T>;
+    table.multiply_rows = multiply_rows<T>;
     table.advance_softmax = advance_softmax<T>;
     table.differentiate_softmax = differentiate_softmax<T>;
   }

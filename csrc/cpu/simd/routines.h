@@ -16,6 +16,8 @@ struct Tile {
   T* data;
   int64_t row_stride;
   int64_t column_stride;
+
+  Tile transposed() const { return {data, column_stride, row_stride}; }
 };
 
 // out = (lines [begin, end) of a BSR matrix) @ dense, over `columns` contiguous columns.
@@ -123,8 +125,7 @@ struct LineRows {
   T* scratch;  // outer * reduced * inner
 };
 
-// out = a @ b, or `out` plus that. An element's terms are added in order, but for one column that
-// is not added to.
+// out = a @ b, or `out` plus that. An element's terms are added in order.
 template <class T>
 struct DenseProduct {
   Tile<const T> a;
@@ -138,12 +139,26 @@ struct DenseProduct {
   bool adds;
 };
 
-// A row for each key, of one query or of whole vectors of them.
+// The dot product of each row of `keys` with each of `queries`. `out` has a row for each query.
+template <class T>
+struct RowDots {
+  Tile<const T> keys;
+  int64_t key_count;
+  const T* queries;
+  int64_t query_count;
+  int64_t depth;
+  T* out;
+  Tile<const T> upcoming;  // Rows, one for each key, to ask for on the way.
+  int64_t upcoming_width;
+};
+
+// A row for each key, of whole vectors of queries. Or else a row for each query.
 template <class T>
 struct ScoreTile {
   T* scores;
   int64_t keys;
   int64_t queries;
+  bool is_by_queries;
 };
 
 template <class Stored>
@@ -171,8 +186,9 @@ struct Arithmetic {
   // For float and double. The first checks the indices' bounds.
   void (*take_extremes)(const ExtremeTask&, Range lines, bool smallest, T* ties) = nullptr;
   void (*multiply_dense)(const DenseProduct<T>&) = nullptr;
-  // Makes the scores weights, and brings a running softmax and its `width` rows of results up to
-  // date.
+  void (*multiply_rows)(const RowDots<T>&) = nullptr;
+  // Makes the scores weights, and brings a running softmax up to date, with its `width` results for
+  // each query. Those lie as the scores do.
   void (*advance_softmax)(const ScoreTile<T>&, T* largest, T* sums, T* results,
                           int64_t width) = nullptr;
   // Makes the scores probabilities, and `grads`, which is their gradient, that of the scores.
