@@ -53,10 +53,7 @@ void add_winners_to_rows(const ExtremeTask& task, Range lines) {
 }  // namespace
 
 void extremes(Stream stream, const ExtremeTask& task, bool smallest, void* ties) {
-  if (task.element == Element::Int64) {
-    return portable::take_extremes<Executor, int64_t>(stream, task, smallest, nullptr);
-  }
-  with_float_or_double(task.element, [&](auto number) {
+  portable::take_extremes_or<Executor>(stream, task, smallest, [&](auto number) {
     using T = decltype(number);
     parallel_lines(task.pattern, cost_of_an_entry(task), [&](Range lines) {
       simd::arithmetic<T>().take_extremes(task, lines, smallest, static_cast<T*>(ties));

@@ -50,10 +50,7 @@ void sum_winners_of_lines(Stream stream, const ExtremeTask& task) {
 }  // namespace
 
 void extremes(Stream stream, const ExtremeTask& task, bool smallest, void* ties) {
-  if (task.element == Element::Int64) {
-    return portable::take_extremes<Executor, int64_t>(stream, task, smallest, nullptr);
-  }
-  with_float_or_double(task.element, [&](auto number) {
+  portable::take_extremes_or<Executor>(stream, task, smallest, [&](auto number) {
     using T = decltype(number);
     portable::take_extremes<Executor>(stream, task, smallest, static_cast<T*>(ties));
     if (ties != nullptr) {

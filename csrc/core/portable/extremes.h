@@ -47,6 +47,16 @@ void take_extremes(Stream stream, const ExtremeTask& task, bool smallest, T* tie
       /*weight=*/1 + task.pattern.nse / task.pattern.all_lines());
 }
 
+// Calls f(number) for a float or a double. Integers have no ties, and are done here.
+template <class Exec, class F>
+void take_extremes_or(Stream stream, const ExtremeTask& task, bool smallest, const F& f) {
+  if (task.element == Element::Int64) {
+    take_extremes<Exec, int64_t>(stream, task, smallest, nullptr);
+  } else {
+    with_float_or_double(task.element, f);
+  }
+}
+
 // Calls f(column) for each of an entry's winners.
 template <class F>
 SPARSE_HD void for_each_winner(const ExtremeTask& task, int64_t entry, const F& f) {
