@@ -135,6 +135,17 @@ def _split_offsets(stacked: Tensor, format: Code, nse: int) -> Tensor:
 
 
 @_fake
+def _pack(indices: Indices, format: Code, as_bitmap: bool) -> Tensor:
+    shape = Format.decode(format).packed_shape(indices[1].shape[0], as_bitmap)
+    return indices[1].new_empty(shape, dtype=torch.uint8)
+
+
+@_fake
+def _unpack(indices: Indices, format: Code, nse: Size) -> Tensor:
+    return indices[0].new_empty(nse)
+
+
+@_fake
 def _read_offsets(compressed: Tensor, first: Size, last: Size, step: Size = None) -> Tensor:
     return compressed.new_empty(2 if step is None else (last - first) // step + 1, device="cpu")
 

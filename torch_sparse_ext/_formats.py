@@ -35,6 +35,13 @@ class Format(NamedTuple):
     def decode(code: Sequence[int]) -> "Format":
         return Format(LAYOUTS[code[0]], bool(code[1]), (code[2], code[3]), code[4], tuple(code[5:]))
 
+    @staticmethod
+    def of_ragged(values: torch.Tensor, shape: Sequence[int], layout: torch.layout) -> "Format":
+        if layout in BLOCKED:
+            blocksize = values.shape[1], values.shape[2]
+            return Format(layout, True, blocksize, values.dim() - 3, tuple(shape))
+        return Format(layout, True, (1, 1), values.dim() - 1, tuple(shape))
+
     def encode(self) -> list[int]:
         code = LAYOUTS.index(self.layout)
         return [code, int(self.coalesced), *self.blocksize, self.dense_dim, *self.shape]
@@ -56,6 +63,16 @@ class Format(NamedTuple):
         """The length of one matrix's compressed axis."""
         axis = 1 if self.layout in COLUMN_MAJOR else 0
         return self.shape[self.sparse_dim - 2 + axis] // self.blocksize[axis]
+
+    @property
+    def width(self) -> int:
+        """The length of the other axis."""
+        axis = 0 if self.layout in COLUMN_MAJOR else 1
+        return self.shape[self.sparse_dim - 2 + axis] // self.blocksize[axis]
+
+    def packed_shape(self, nse: int, as_bitmap: bool) -> tuple[int, int]:
+        """In bytes."""
+        return (self.offset_count - 1, (self.width + 63) // 64 * 8) if as_bitmap else (nse, 2)
 
     @property
     def offset_count(self) -> int:

@@ -39,22 +39,46 @@ Tensor adjoint_product(const Tensor& values, const Saved& saved, const Tensor& d
                         format.transposed().encode(), dense, batch, scale, column_major_out, {});
 }
 
+// The masked product takes no packed indices.
+Tensors with_unpacked_plain(const Saved& saved, const Tensor& values) {
+  Tensors indices(saved.indices.begin(), saved.indices.end());
+  if (has_packed_plain(indices)) {
+    const SymFormat format = format_of(saved);
+    indices[1] = call::unpack(without_offs(indices), format.encode(),
+                              values.sym_size(format.is_blocked() ? -3 : -1));
+  }
+  return indices;
+}
+
+// The adjoint of bias_by_column.
+Tensor bias_gradient(const Tensor& grad, SymIntArrayRef shape, const Tensor& offs) {
+  if (!offs.defined()) {
+    return grad.sum_to_size_symint(joined(shape, {1})).squeeze(-1);
+  }
+  const Tensor bounds =
+      at::cat({offs.new_zeros({1}), offs, offs.new_full({1}, Scalar(grad.sym_size(-1)))});
+  const Tensor columns =
+      (grad.dim() == 3 ? grad[0] : grad.sum_to_size_symint(grad.sym_sizes().slice(grad.dim() - 2)))
+          .mT();
+  return call::sum_lines(columns, bounds, std::nullopt).slice(0, 0, -1).reshape_symint(shape);
+}
+
 Gradients multiply_vjp(const Tensor& grad, const Saved& saved) {
   enum { kFormat, kScale, kCopies, kDenseBatch, kDenseIsColumnMajor, kBiasShape };
   const auto& [tensors, indices, constants, needs] = saved;
   const Scalar scale = constants[kScale].toScalar().conj();
   Gradients out(3);
   if (needs[0]) {
-    out[0] = call::sample(grad, tensors[1].mH(), indices, constants[kFormat].toSymIntVector(),
-                          constants[kCopies].toSymIntVector(), std::nullopt, scale, 0);
+    out[0] = call::sample(grad, tensors[1].mH(), with_unpacked_plain(saved, tensors[0]),
+                          constants[kFormat].toSymIntVector(), constants[kCopies].toSymIntVector(),
+                          std::nullopt, scale, 0);
   }
   if (needs[1]) {
     out[1] = adjoint_product(tensors[0], saved, grad, constants[kDenseBatch].toSymIntVector(),
                              scale, constants[kDenseIsColumnMajor].toBool());
   }
   if (needs[2]) {
-    out[2] =
-        grad.sum_to_size_symint(joined(constants[kBiasShape].toSymIntVector(), {1})).squeeze(-1);
+    out[2] = bias_gradient(grad, constants[kBiasShape].toSymIntVector(), offs_in(indices));
   }
   return out;
 }
@@ -83,7 +107,9 @@ Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code, c
     const Tensor tangent = tangents[0].defined() || tangents[1].defined()
                                ? bilinear_jvp(primals, tangents, product)
                                : at::zeros_like(out);
-    return tangents[2].defined() ? tangent + tangents[2].unsqueeze(-1) : tangent;
+    return tangents[2].defined()
+               ? tangent + bias_by_column(tangents[2], offs_in(indices), out.sym_size(-1))
+               : tangent;
   });
   return out;
 }
@@ -93,7 +119,7 @@ Tensor mapped_multiply(const Tensor& values, TensorList indices, SymIntArrayRef 
                        bool column_major_out, const OptionalTensor& bias) {
   if (bias && bias->defined()) {
     return mapped_multiply(values, indices, code, dense, batch, scale, column_major_out, {}) +
-           bias->unsqueeze(-1);
+           bias_by_column(*bias, offs_in(indices), dense.sym_size(-1));
   }
   const Mapping mapping({values, dense}, indices);
   if (!mapping) {

@@ -32,8 +32,18 @@ struct PatternKernels {
                         const Compressed& out);
   // Writes the padded out.plain, and each entry's new place.
   void (*pad_plain)(Stream, const Compressed& in, const Compressed& out, int64_t* target);
-  // Checks their bounds, for a width that fits.
-  void (*shorten_plain)(Stream, const Compressed&, uint16_t* plain);
+  // Checks that `count` ends never fall and lie within `total`, and writes Groups::bounds.
+  void (*write_group_bounds)(Stream, IndexArray ends, int64_t count, int64_t total,
+                             int64_t* bounds);
+};
+
+// Between plain indices and their two smaller forms. Each checks the bounds of what it reads.
+struct PackingKernels {
+  void (*shorten_plain)(Stream, const Compressed&, uint16_t* plain);  // For a width that fits.
+  void (*widen_plain)(Stream, const uint16_t* plain, const Compressed& out);
+  void (*write_bitmap)(Stream, const Compressed&, uint64_t* bitmap);  // For a sorted pattern.
+  // Also checks that each line has as many bits as entries.
+  void (*read_bitmap)(Stream, const uint64_t* bitmap, const Compressed& out);
 };
 
 struct KeyKernels {
@@ -102,8 +112,6 @@ struct ShortcutKernels {
   void (*fill_blocks)(Stream, const BlockingTask&);
   // Does nothing, and so allocates nothing, unless the triplets are nearly sorted. Checks them.
   void (*assemble)(Stream, const AssemblyTask&);
-  // Checks the indices' bounds.
-  void (*write_bitmap)(Stream, const Compressed&, int64_t words, uint64_t* bitmap);
   // An SpmmTask with the transpose of its pattern, for one column and single, real elements.
   void (*multiply_transposed)(Stream, const SpmmTask&);
   // Copies the entries' bytes.
@@ -117,6 +125,7 @@ struct ShortcutKernels {
 
 struct Kernels {
   PatternKernels patterns;
+  PackingKernels packing;
   KeyKernels keys;
   ValueKernels values;
   ConversionKernels conversion;

@@ -101,6 +101,20 @@ struct Compressed {
   }
 };
 
+// A bitmap has a row of these for each line, with bit i % 64 of word i / 64 set for plain index i.
+SPARSE_HD int64_t words_of_a_line(const Compressed& pattern) {
+  return ceil_div(pattern.width, 64);
+}
+
+// `marked` bits were found in a line of `entries`, and `last` is the line's last word.
+SPARSE_HD void check_marks(const Compressed& pattern, int64_t marked, int64_t entries,
+                           uint64_t last) {
+  SPARSE_REQUIRE(marked == entries, "a bitmap must have a bit for each entry of a line", ", got ",
+                 marked, " bits for ", entries, " entries");
+  SPARSE_REQUIRE(pattern.width % 64 == 0 || last >> pattern.width % 64 == 0,
+                 "a bitmap must have no bit beyond the size", " (", pattern.width, ")");
+}
+
 struct Coordinates {
   int dims = 0;
   int64_t nse = 0;

@@ -117,6 +117,15 @@ enum class Check {
   All,
 };
 
+// Gives each of a pattern's matrices its own run of the tokens of strided operands. The matrices
+// are the batch's innermost axis. The tokens after the last run are one more group, with no matrix.
+struct Groups {
+  const int64_t* bounds = nullptr;  // matrices + 2, which never fall. Null if there are no groups.
+
+  SPARSE_HD explicit operator bool() const { return bounds != nullptr; }
+  SPARSE_HD Range operator[](int64_t group) const { return {bounds[group], bounds[group + 1]}; }
+};
+
 // out[b] = scale * (A[matrix(b)] @ dense[b]) + bias, where A is a stacked BSR matrix with
 // values[b].
 struct SpmmTask {
@@ -136,6 +145,10 @@ struct SpmmTask {
   Constant scale;
   bool allows_tf32 = false;
   const void* bias = nullptr;  // One for each row of each of the pattern's matrices, or null.
+  Groups groups;               // Of the columns. Those of no matrix get zeros.
+  // Whether the pattern has no plain indices, and one of the last two members stands in for them.
+  // That was valid, but needs its bounds checked. Only for a device that `reads_packed`.
+  bool is_packed = false;
 
   // What SpmmNeeds asked for. The last two may be null, and never change the result's bits.
   void* scratch = nullptr;
@@ -147,6 +160,7 @@ struct SpmmNeeds {
   int64_t scratch_bytes = 0;
   bool reads_short_plain = false;
   int64_t bitmap_words = 0;  // For each line.
+  bool reads_packed = false;
 };
 
 SPARSE_HD bool fits_short_plain(const SpmmTask& task) {
@@ -166,6 +180,7 @@ struct SddmmTask {
   Matrices x;
   Matrices y_transposed;
   int64_t depth = 0;
+  Groups groups;  // Of the depth. Not with `keep`.
   Constant scale;
   Constant fill;
   bool allows_tf32 = false;

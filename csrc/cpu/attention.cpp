@@ -45,8 +45,7 @@ class Forward {
       simd::arithmetic<T>().advance_softmax(work_.score_tile(), state, state + stride,
                                             state + 2 * stride, task_.value_depth);
       work_.scale_pairs(work_.scores(), work_.dropout_factors());
-      work_.accumulate(value_rows, work_.scores(),
-                       task_.value_depth, state + 2 * stride);
+      work_.accumulate(value_rows, work_.scores(), task_.value_depth, state + 2 * stride);
     });
   }
 
@@ -214,8 +213,7 @@ class Backward {
   void differentiate_scores(simd::Tile<const T> key_rows) {
     const auto value_rows = work_.rows_of(task_.v, task_.value_depth, values_);
     work_.compute_scores(key_rows, value_rows);
-    work_.multiply(value_rows, grad_columns_.data(),
-                   task_.value_depth, grads_.data());
+    work_.multiply(value_rows, grad_columns_.data(), task_.value_depth, grads_.data());
     const T* factors = work_.dropout_factors();
     work_.scale_pairs(grads_.data(), factors);
     simd::arithmetic<T>().differentiate_softmax(work_.score_tile(), log_sums_, deltas_,

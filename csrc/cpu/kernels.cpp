@@ -18,9 +18,11 @@ Contiguous wanted_order(Element, int64_t, int64_t, const Matrices&, int64_t) {
 
 const Kernels& kernels() {
   static const ShortcutKernels shortcuts{
-      inclusive_scan, sort,         sort_values,         transpose,     count_blocks, fill_blocks,
-      assemble,       write_bitmap, multiply_transposed, copy_selected, add_at,       sum_lines};
+      inclusive_scan, sort,        sort_values, transpose,
+      count_blocks,   fill_blocks, assemble,    multiply_transposed,
+      copy_selected,  add_at,      sum_lines};
   static const Kernels table{pattern_kernels(),
+                             packing_kernels(),
                              key_kernels(),
                              value_kernels(),
                              conversion_kernels(),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernels.h"
+#include "cpu/parallel.h"
 
 namespace sparse_ext::cpu {
 
@@ -11,6 +12,7 @@ const Kernels& kernels();
 const char* instruction_set();
 
 PatternKernels pattern_kernels();
+PackingKernels packing_kernels();
 KeyKernels key_kernels();
 ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
@@ -32,7 +34,15 @@ bool multiply_few_vectors(const SpmmTask& task);
 bool sample_by_panels(const SddmmTask& task);
 // The words of a line's bits if the first would use a bitmap, or else 0.
 int64_t bitmap_words(const SpmmTask& task);
-void write_bitmap(Stream, const Compressed& pattern, int64_t words, uint64_t* bitmap);
+// For tasks that have groups.
+void multiply_groups(const SpmmTask& task);
+void sample_groups(const SddmmTask& task);
+
+// The rows of a bitmap for some lines. `flags` is scratch, a byte for each bit of a row.
+void write_bits(const Compressed& pattern, Range lines, uint8_t* flags, uint64_t* bits);
+// For a packed task: plain indices that are within the width for these lines, whose offsets have
+// been checked. They may be made in `scratch`.
+const uint16_t* packed_plain(const SpmmTask& task, Range lines, Scratch<uint16_t>& scratch);
 
 void sort(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound);
 void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,

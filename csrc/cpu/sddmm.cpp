@@ -170,7 +170,9 @@ class Sampler {
 }  // namespace
 
 void sddmm(Stream, const SddmmTask& task) {
-  if (!sample_by_panels(task)) {
+  if (task.groups) {
+    sample_groups(task);
+  } else if (!sample_by_panels(task)) {
     with_number(task.element, [&](auto stored) { Sampler<decltype(stored)>(task).run(); });
   }
 }

@@ -57,6 +57,7 @@ class Multiplier {
     int64_t panel_columns = 0;
     Scratch<T> strip;
     Scratch<T> values;
+    Scratch<uint16_t> plain;
   };
 
   // Widens some entries' values, and puts them in the entries' order.
@@ -264,7 +265,7 @@ class Multiplier {
   void check(const simd::LineProduct<T>& product) const {
     const Range lines{product.begin, product.end};
     if (task_.check == Check::Bounds &&
-        (task_.short_plain != nullptr || product.is_by_a_vector())) {
+        (task_.is_packed || task_.short_plain != nullptr || product.is_by_a_vector())) {
       check_offsets(pattern_, lines);
     } else {
       check_lines(pattern_, lines, task_.check);
@@ -274,12 +275,12 @@ class Multiplier {
   void run_piece(const Piece& piece, Worker& worker) const {
     const auto& arithmetic = simd::arithmetic<Stored>();
     // A packed panel is filled up with zeros, so that only whole vectors need to be added.
-    const int64_t multiple =
-        packs_panels_ && panel_stride_ % arithmetic.lanes == 0 && task_.block_rows == 1
-            ? arithmetic.lanes
-            : 1;
-    const bool writes_in_place =
-        is_usable_in_place<Stored>(task_.out, task_.columns) && task_.columns % multiple == 0;
+    const bool is_out_usable = is_usable_in_place<Stored>(task_.out, task_.columns);
+    const int64_t multiple = packs_panels_ && panel_stride_ % arithmetic.lanes == 0 &&
+                                     (task_.block_rows == 1 || !is_out_usable)
+                                 ? arithmetic.lanes
+                                 : 1;
+    const bool writes_in_place = is_out_usable && task_.columns % multiple == 0;
     const bool may_stream =
         writes_in_place && task_.scale.is_one() && task_.bias == nullptr &&
         batch_ * pattern_.lines * task_.columns * sizeof(T) > last_cache_bytes();
@@ -298,6 +299,9 @@ class Multiplier {
           product.end = first_line + smaller(line + strip_lines, piece.lines.end);
           if (panel == piece.panels.begin) {
             check(product);
+          }
+          if (task_.is_packed) {
+            product.short_plain = packed_plain(task_, {product.begin, product.end}, worker.plain);
           }
           provide_values(product, batch, worker.values);
           const auto out = tile_at<Stored>(task_.out, batch, line * task_.block_rows, column);
@@ -337,6 +341,10 @@ class Multiplier {
     const int64_t segments = ceil_div(entries.end - entries.begin, kSegment);
     const int64_t size = task_.block_rows * task_.columns;
     const Scratch<T> sums(segments * size);
+    Scratch<uint16_t> listed;
+    const int64_t stacked = lines_of(batch).begin + line;
+    const uint16_t* short_plain =
+        task_.is_packed ? packed_plain(task_, {stacked, stacked + 1}, listed) : task_.short_plain;
     parallel_tasks(segments, static_cast<double>(segments * kSegment * ceil_div(size, 64)),
                    [&](int64_t i) {
                      const int64_t begin = entries.begin + i * kSegment;
@@ -344,6 +352,7 @@ class Multiplier {
                      auto product = product_for(batch, 0, task_.columns);
                      product.offsets = {bounds, true};
                      product.end = 1;
+                     product.short_plain = short_plain;
                      Scratch<T> values;
                      provide_values(product, batch, values);
                      product.out = sums.data() + i * size;
@@ -355,8 +364,8 @@ class Multiplier {
         sums.data()[i] += sums.data()[segment * size + i];
       }
     }
-    finish_sums<Stored>(task_, lines_of(batch).begin + line, {sums.data(), task_.columns, 1},
-                        task_.block_rows, task_.columns);
+    finish_sums<Stored>(task_, stacked, {sums.data(), task_.columns, 1}, task_.block_rows,
+                        task_.columns);
     simd::arithmetic<Stored>().narrow({sums.data(), task_.columns, 1},
                                       tile_at<Stored>(task_.out, batch, line * task_.block_rows, 0),
                                       task_.block_rows, task_.columns);
@@ -382,12 +391,17 @@ class Multiplier {
 }  // namespace
 
 SpmmNeeds spmm_needs(const SpmmTask& task) {
-  const int64_t words = bitmap_words(task);
-  return {.reads_short_plain = words == 0 && fits_short_plain(task), .bitmap_words = words};
+  // Groups choose their kernels one by one.
+  const int64_t words = task.groups ? 0 : bitmap_words(task);
+  return {.reads_short_plain = words == 0 && fits_short_plain(task),
+          .bitmap_words = words,
+          .reads_packed = fits_short_plain(task)};
 }
 
 void spmm(Stream, const SpmmTask& task) {
-  if (!multiply_few_vectors(task)) {
+  if (task.groups) {
+    multiply_groups(task);
+  } else if (!multiply_few_vectors(task)) {
     with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
   }
 }

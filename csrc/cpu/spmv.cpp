@@ -34,37 +34,6 @@ bool suits_dots(const SpmmTask& task) {
          task.columns < (task.block_rows > 2 ? 2 * lanes : lanes);
 }
 
-// `flags` has a byte for each bit of a line. Everything is checked on the way, which costs nothing
-// beside the loads.
-void write_bits(const Compressed& pattern, Range lines, int64_t words, uint8_t* flags,
-                uint64_t* bits) {
-  const auto write_flags = [flags, width = pattern.width](const auto* plain, Range entries) {
-    int64_t previous = -1;
-#pragma GCC unroll 4
-    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
-      const int64_t index = plain[entry];
-      if (index <= previous || index >= width) {
-        return false;
-      }
-      flags[previous = index] = 1;
-    }
-    return true;
-  };
-  check_offsets(pattern, lines);
-  for (int64_t line = lines.begin; line < lines.end; ++line, bits += words) {
-    const Range entries{pattern.offsets[line], pattern.offsets[line + 1]};
-    std::fill_n(flags, words * kWordBits, 0);
-    std::fill_n(bits, words, 0);
-    if (!(pattern.plain.wide
-              ? write_flags(static_cast<const int64_t*>(pattern.plain.data), entries)
-              : write_flags(static_cast<const int32_t*>(pattern.plain.data), entries))) {
-      check_lines(pattern, {line, line + 1}, Check::All);  // Words the error.
-    }
-    simd::routines().mark_nonzero(reinterpret_cast<const char*>(flags), words * kWordBits, 1,
-                                  ~uint64_t{0}, bits);
-  }
-}
-
 // One thread's part.
 template <class Stored>
 class VectorWorker {
@@ -191,8 +160,7 @@ class VectorWorker {
     if (task_.bitmap != nullptr) {
       return task_.bitmap + lines.begin * words_;
     }
-    write_bits(pattern_, lines, words_, flags_.reserve(length_),
-               bits_.reserve(kStripRows * words_));
+    write_bits(pattern_, lines, flags_.reserve(length_), bits_.reserve(kStripRows * words_));
     return bits_.data();
   }
 
@@ -237,10 +205,10 @@ bool multiply(const SpmmTask& task, int64_t words) {
 
 int64_t bitmap_words(const SpmmTask& task) {
   if (!has_plain_values(task) || task.element == Element::Double ||
-      task.block_rows * task.block_columns > 1) {
+      task.block_rows * task.block_columns > 1 || (task.is_packed && task.bitmap == nullptr)) {
     return 0;
   }
-  const int64_t words = ceil_div(task.pattern.width, kWordBits);
+  const int64_t words = words_of_a_line(task.pattern);
   const double density = static_cast<double>(task.pattern.nse) /
                          static_cast<double>(task.pattern.all_lines()) /
                          static_cast<double>(words * kWordBits);
@@ -252,14 +220,8 @@ int64_t bitmap_words(const SpmmTask& task) {
   const double by_bitmap =
       spreading * static_cast<double>(ceil_div(task.columns, simd::kVectorsAtOnce)) + 0.8 * columns;
   const double by_index = task.columns == 1 ? 1.15 : 1.2 + std::ceil(columns / lanes);
-  return by_bitmap / lanes < by_index * density ? words : 0;
-}
-
-void write_bitmap(Stream, const Compressed& pattern, int64_t words, uint64_t* bitmap) {
-  parallel_ranges(pattern.all_lines(), words * kWordBits / 2, [&](int64_t begin, int64_t end) {
-    write_bits(pattern, {begin, end}, words, Scratch<uint8_t>(words * kWordBits).data(),
-               bitmap + begin * words);
-  });
+  const double listing = task.is_packed ? 0.13 : 0;  // A column's share of making indices.
+  return by_bitmap / lanes < by_index * density + listing ? words : 0;
 }
 
 bool multiply_few_vectors(const SpmmTask& task) {

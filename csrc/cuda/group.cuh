@@ -31,6 +31,10 @@ class Group {
   __device__ int64_t index() const { return thread_index() >> (__ffs(size_) - 1); }
   __device__ int64_t count() const { return thread_count() >> (__ffs(size_) - 1); }
 
+  // Of a word with a bit for each lane.
+  __device__ bool has_bit(unsigned bits) const { return (bits >> lane_ & 1) != 0; }
+  __device__ int bits_before(unsigned bits) const { return __popc(bits & ((1U << lane_) - 1)); }
+
   // Orders the lanes' accesses to memory.
   __device__ void sync() const { __syncwarp(mask_); }
 

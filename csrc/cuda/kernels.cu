@@ -22,6 +22,7 @@ Contiguous wanted_order(Element element, int64_t block_rows, int64_t block_colum
 
 const Kernels& kernels() {
   static const Kernels table{portable::pattern_kernels<Executor>(),
+                             packing_kernels(),
                              key_kernels(),
                              value_kernels(),
                              conversion_kernels(),

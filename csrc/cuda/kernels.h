@@ -7,6 +7,7 @@ namespace sparse_ext::cuda {
 
 const Kernels& kernels();
 
+PackingKernels packing_kernels();
 KeyKernels key_kernels();
 ValueKernels value_kernels();
 ConversionKernels conversion_kernels();

@@ -36,7 +36,7 @@ struct Pieces {
                             p.block_columns << bits < kFewestTerms)) {
       ++bits;
     }
-    if (smaller(p.longest_line, p.pattern.nse) <= int64_t{1} << bits) {
+    if (p.groups || smaller(p.longest_line, p.pattern.nse) <= int64_t{1} << bits) {
       return;
     }
     shift = bits;

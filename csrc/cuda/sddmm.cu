@@ -48,20 +48,25 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       const T* x_rows[kInFlight];
       const T* y_rows[kInFlight];
       Sum sums[kInFlight] = {};
+      int64_t depths[kInFlight];  // They differ only with groups, which are not read in vectors.
+      int64_t depth = kCount > 1 ? s.depth : 0;
       SPARSE_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
         const StagedRows rows = staged[first + n];
         x_rows[n] = in_registers(x + rows.a);
         y_rows[n] = in_registers(y + rows.b);
+        depths[n] = kCount > 1 ? depth : group.from_lane(own.depth, first + n);
+        depth = larger(depth, depths[n]);
       }
 #pragma unroll 1
-      for (int64_t k = group.lane() * kCount; k < s.depth; k += group.size() * kCount) {
+      for (int64_t k = group.lane() * kCount; k < depth; k += group.size() * kCount) {
         Pack<T, kCount> left[kInFlight];
         Pack<T, kCount> right[kInFlight];
         SPARSE_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
-          left[n] = load_pack<kCount>(x_rows[n] + k * x_stride);
-          right[n] = load_pack<kCount>(y_rows[n] + k * y_stride);
+          const bool is_own = kCount > 1 || k < depths[n];
+          left[n] = is_own ? load_pack<kCount>(x_rows[n] + k * x_stride) : Pack<T, kCount>{};
+          right[n] = is_own ? load_pack<kCount>(y_rows[n] + k * y_stride) : Pack<T, kCount>{};
         }
         SPARSE_UNROLL
         for (int j = 0; j < kInFlight * kCount; ++j) {
@@ -91,7 +96,7 @@ __global__ void sample_general_tiles(const __grid_constant__ Sample<T> s) {
          static_cast<int>(smaller<int64_t>(kTileSide, s.block_rows - patch.row))},
         {patch.y, s.y_transposed.row_stride,
          static_cast<int>(smaller<int64_t>(kTileSide, s.block_columns - patch.column))},
-        s.depth,
+        patch.depth,
         [&](int64_t k) {
           return DepthOffsets{k * s.x.column_stride, k * s.y_transposed.column_stride};
         },
@@ -110,11 +115,14 @@ void sample(Stream stream, const SddmmTask& task) {
                   sample_general_tiles<T>, s);
   }
   constexpr int kVector = kIsTuned<T> ? kPerVector<T> : 1;
-  const bool has_vectors =
-      has_vector_rows<T>(task.x, task.depth) && has_vector_rows<T>(task.y_transposed, task.depth);
+  const bool has_vectors = !task.groups && has_vector_rows<T>(task.x, task.depth) &&
+                           has_vector_rows<T>(task.y_transposed, task.depth);
   const Sample<T> s(task, 1, 1);
   const int group_size =
-      larger(group_size_for(ceil_div(task.depth, 2 * (has_vectors ? kVector : 1))), kInFlight);
+      larger(group_size_for(ceil_div(task.depth, 2 * (has_vectors   ? kVector
+                                                      : task.groups ? task.pattern.matrices
+                                                                    : 1))),
+             kInFlight);
   launch(one_group_each(stream, ceil_div(s.patches, group_size), group_size, sizeof(StagedRows)),
          has_vectors ? sample_dots<T, kVector> : sample_dots<T, 1>, s, group_size);
 }

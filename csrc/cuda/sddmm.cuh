@@ -33,6 +33,11 @@ struct Sample : SddmmTask {
         scaled(scale),
         filler(fill.as<Sum>()) {}
 
+  // What a line's sums take of the depth.
+  __device__ Range depth_of(int64_t line) const {
+    return groups ? groups[lines.divide(line)] : Range{0, depth};
+  }
+
   __device__ void store(int64_t place, Sum sum) const {
     static_cast<T*>(out)[place] =
         static_cast<T>(keep != nullptr && !keep[place] ? filler : scaled(sum));
@@ -46,12 +51,15 @@ struct Patch {
                    int64_t across) {
     const Division at = s.lines.split(line);
     const int64_t matrix = copy * s.pattern.matrices + at.quotient;
+    const Range own = s.depth_of(line);
+    depth = own.size();
     row = down * s.patch_rows;
     column = across * s.patch_columns;
     x = static_cast<const T*>(s.x.data) + s.x.start(matrix) +
-        (at.remainder * s.block_rows + row) * s.x.row_stride;
+        (at.remainder * s.block_rows + row) * s.x.row_stride + own.begin * s.x.column_stride;
     y = static_cast<const T*>(s.y_transposed.data) + s.y_transposed.start(matrix) +
-        (s.pattern.checked_plain(entry) * s.block_columns + column) * s.y_transposed.row_stride;
+        (s.pattern.checked_plain(entry) * s.block_columns + column) * s.y_transposed.row_stride +
+        own.begin * s.y_transposed.column_stride;
     place = ((copy * s.pattern.nse + entry) * s.block_rows + row) * s.block_columns + column;
   }
 
@@ -63,6 +71,7 @@ struct Patch {
     return {s, copy, s.pattern.line_of(entry), entry, rows.remainder, columns.remainder};
   }
 
+  int64_t depth;
   int64_t row;
   int64_t column;
   const T* x;

@@ -27,7 +27,7 @@ template <class Shape>
 constexpr int kStrips = Shape::kColumns / kFragment;
 
 template <class Shape, class A, class B, class T>
-__device__ void add_depth(const Sample<T>& s, const Strip* strips, int count,
+__device__ void add_depth(const Sample<T>& s, const Strip* strips, int count, int depth,
                           typename Shape::Sums& sums) {
   const int64_t x_step = A::kAlongDepth ? 1 : s.x.column_stride;
   const int64_t y_step = B::kAlongDepth ? 1 : s.y_transposed.column_stride;
@@ -40,7 +40,6 @@ __device__ void add_depth(const Sample<T>& s, const Strip* strips, int count,
            column % kFragment * (B::kAlongDepth ? s.y_transposed.row_stride : 1);
   });
   constexpr int kDepth = kSliceDepth<T>;
-  const auto depth = static_cast<int>(s.depth);
   const int steps = (depth + kSlices * kDepth - 1) / (kSlices * kDepth);
   Shape::template accumulate<A, B>(sums, steps, [&](int step, unsigned a, unsigned b) {
     const int of_a = (step * kSlices + left.slice()) * kDepth;
@@ -99,7 +98,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
         __syncthreads();
         auto sums = Shape::zeros();
         Shape::with_panels(plan.x_along_depth, plan.y_along_depth, [&](auto a, auto b) {
-          add_depth<Shape, decltype(a), decltype(b)>(s, strips, count, sums);
+          add_depth<Shape, decltype(a), decltype(b)>(
+              s, strips, count, static_cast<int>(s.depth_of(line).size()), sums);
         });
         store_strips<Shape>(s, strips, count, sums);
         first += count;
@@ -108,14 +108,20 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
   }
 }
 
+// A group may start anywhere in a vector.
+template <class T>
+bool is_read_along_depth(const SddmmTask& task, const Matrices& operand) {
+  return !task.groups && has_vector_rows<T>(operand, task.depth);
+}
+
 template <class Shape>
 void launch_tiles(Stream stream, const SddmmTask& task) {
   using T = typename Shape::Element;
   const Sample<T> s(task, Shape::kRows, kFragment);
   const int64_t strips = task.pattern.nse * s.across.value();
   const int64_t runs = ceil_div(strips, kStrips<Shape>);
-  const Plan plan{has_vector_rows<T>(task.x, task.depth),
-                  has_vector_rows<T>(task.y_transposed, task.depth), strips, Divisor(runs),
+  const Plan plan{is_read_along_depth<T>(task, task.x),
+                  is_read_along_depth<T>(task, task.y_transposed), strips, Divisor(runs),
                   task.copies * runs * s.down.value()};
   launch({stream, plan.items, Shape::kBlockThreads,
           Shape::kSharedBytes + kStrips<Shape> * sizeof(Strip)},
@@ -124,7 +130,10 @@ void launch_tiles(Stream stream, const SddmmTask& task) {
 
 template <class T, bool kUsesTensorCores>
 bool sample(Stream stream, const SddmmTask& task) {
-  if (!is_loadable<T>(task.x, task.depth) || !is_loadable<T>(task.y_transposed, task.depth) ||
+  const auto can_load = [&](const Matrices& operand) {
+    return is_read_along_depth<T>(task, operand) || has_vector_rows<T>(transposed(operand), 0);
+  };
+  if (!can_load(task.x) || !can_load(task.y_transposed) ||
       address_of(task.keep) % kPerVector<T> != 0 || task.depth > INT32_MAX / 2) {
     return false;
   }

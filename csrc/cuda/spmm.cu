@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
         }
       }
       if (share.partial == nullptr) {
-        store_pack(item.out + column * p.out.column_stride, pack);
+        item.store(item.out + column * p.out.column_stride, column, pack);
       }
     }
   }
@@ -169,7 +169,50 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     const auto sum = group.sum(add_own_terms<kIsSingle>(p, item, group));
     if (group.lane() == 0 && share.partial != nullptr) {
       *share.partial = sum;
-    } else if (group.lane() == 0) {
+    } else if (group.lane() == 0 && item.owns(0)) {
+      *item.out = item.finished(sum);
+    }
+  }
+}
+
+// The same by a bitmap. A warp takes one output element, and a lane one of every 32 places.
+template <class T>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    multiply_marked(const __grid_constant__ Product<T> p) {
+  using Sum = Accumulator<T>;
+  const Group warp(kWarp);
+  const int64_t words = words_of_a_line(p.pattern);
+  for (int64_t i = warp.index(); i < p.items; i += warp.count()) {
+    const Division at = p.parts.split(i);
+    const Line line = p.line_at(at.quotient);
+    const Item<T> item(p, line, at.remainder);
+    const uint64_t* bits =
+        p.bitmap + (p.matrix(line.batch) * p.pattern.lines + line.number) * words;
+    Sum sum{};
+    int64_t marked = 0;
+#pragma unroll 1
+    for (int64_t word = 0; word < words && item.terms > 0; word += kInFlight / 2) {
+      T values[kInFlight];
+      T factors[kInFlight];
+      SPARSE_UNROLL
+      for (int n = 0; n < kInFlight; ++n) {
+        const auto half =
+            static_cast<unsigned>(word + n / 2 < words ? bits[word + n / 2] >> n % 2 * kWarp : 0);
+        const int64_t term = marked + warp.bits_before(half);
+        const int64_t place = (2 * word + n) * kWarp + warp.lane();
+        const bool is_stored = warp.has_bit(half) && term < item.terms && place < p.pattern.width;
+        values[n] = is_stored ? item.values[item.first_entry + term] : T{};
+        factors[n] = is_stored ? item.dense[place * p.dense.row_stride] : T{};
+        marked += __popc(half);
+      }
+      SPARSE_UNROLL
+      for (int n = 0; n < kInFlight; ++n) {
+        sum += static_cast<Sum>(values[n]) * static_cast<Sum>(factors[n]);
+      }
+    }
+    sum = warp.sum(sum);
+    if (warp.lane() == 0 && item.owns(0)) {
+      check_marks(p.pattern, marked, item.terms, 0);
       *item.out = item.finished(sum);
     }
   }
@@ -186,15 +229,18 @@ __global__ void multiply_general_tiles(const __grid_constant__ Product<T> p) {
         {item.values, p.values.row_stride, item.rows},
         {item.dense, p.dense.column_stride, item.columns}, item.terms, item, p.out.row_stride == 1,
         [&](int row, int column, Accumulator<T> sum) {
-          item.out[row * p.out.row_stride + column * p.out.column_stride] = item.finished(sum, row);
+          if (item.owns(column)) {
+            item.out[row * p.out.row_stride + column * p.out.column_stride] =
+                item.finished(sum, row);
+          }
         });
   }
 }
 
 constexpr int64_t kFewColumns = 3;
 
-bool goes_by_groups(const SpmmTask& task) {
-  return task.columns <= kFewColumns || !uses_tiles(task.block_rows, task.block_columns);
+bool goes_by_lanes(const SpmmTask& task) {
+  return columns_each(task) <= kFewColumns || !uses_tiles(task.block_rows, task.block_columns);
 }
 
 // Calls f(kernel, product, pieces, group size) with the kernel that suits the task.
@@ -204,7 +250,7 @@ void with_group_kernel(const SpmmTask& task, const F& f) {
     const Product<T> p(task, 1, columns);
     f(kernel, p, Pieces<T>(p, group_size), group_size);
   };
-  if (task.columns <= kFewColumns) {
+  if (columns_each(task) <= kFewColumns) {
     const int64_t terms = task.pattern.nse * task.block_columns / task.pattern.all_lines();
     const bool is_single = task.block_rows == 1 && task.block_columns == 1;
     return with(is_single ? multiply_vectors<T, kIsTuned<T>> : multiply_vectors<T, false>,
@@ -221,7 +267,13 @@ void with_group_kernel(const SpmmTask& task, const F& f) {
 
 template <class T>
 void multiply(Stream stream, const SpmmTask& task) {
-  if (!goes_by_groups(task)) {
+  if constexpr (kIsTuned<T>) {
+    if (task.bitmap != nullptr) {
+      const Product<T> p(task, 1, 1);
+      return launch(one_group_each(stream, p.items, kWarp), multiply_marked<T>, p);
+    }
+  }
+  if (!goes_by_lanes(task)) {
     const Product<T> p(task, kTileRows, kTileColumns);
     return launch(GeneralTile<T, kTileRows, kTileColumns>::one_each(stream, p.items),
                   multiply_general_tiles<T>, p);
@@ -240,7 +292,9 @@ SpmmNeeds spmm_needs(const SpmmTask& task) {
   constexpr int64_t kBoundByIndices =
       16;  // Columns up to which the indices are much of what is read.
   SpmmNeeds needs{.reads_short_plain = task.columns <= kBoundByIndices && fits_short_plain(task)};
-  if (goes_by_groups(task)) {
+  needs.reads_packed = fits_short_plain(task) && task.element <= Element::BFloat16 &&
+                       (task.bitmap == nullptr || columns_each(task) <= kFewColumns);
+  if (goes_by_lanes(task) && task.bitmap == nullptr) {
     with_number(task.element, [&](auto stored) {
       with_group_kernel<decltype(stored)>(task, [&](auto, const auto&, const auto& pieces, int) {
         needs.scratch_bytes = pieces.scratch_bytes;
@@ -254,7 +308,7 @@ void spmm(Stream stream, const SpmmTask& task) {
   if (task.check == Check::All) {  // The kernels check only bounds.
     kernels().patterns.check_compressed(stream, task.pattern, /*sorted=*/true);
   }
-  if (goes_by_groups(task) ||
+  if (goes_by_lanes(task) ||
       !fits_pipelined_tiles(task.element, task.block_rows, task.block_columns) ||
       !multiply_in_pipelined_tiles(stream, task)) {
     with_number(task.element, [&](auto stored) { multiply<decltype(stored)>(stream, task); });

@@ -10,9 +10,15 @@ struct Line {
   int64_t batch;
   int64_t number;  // Within its matrix.
   Range entries;
+  int64_t group = 0;   // If there are groups,
+  int64_t window = 0;  // and which `item_columns` of the columns this is for.
 };
 
 // The task with its divisors.
+//
+// With groups, the batch runs through slots in place of matrices. A slot is one group's share of an
+// aligned window of columns, so loads are as they are without groups, and only stores are masked.
+// Group g's last slot is g plus the window of its end, which needs no table and no wait.
 template <class T>
 struct Product : SpmmTask {
   Scale<Accumulator<T>> scaled;
@@ -22,6 +28,8 @@ struct Product : SpmmTask {
   Divisor per_term;
   Divisor across;
   Divisor parts;  // Of a line.
+  Divisor window;
+  Divisor slots;
   int64_t items;
 
   Product(const SpmmTask& task, int rows, int width)
@@ -31,17 +39,44 @@ struct Product : SpmmTask {
         item_columns(width),
         lines(pattern.lines),
         per_term(block_columns),
-        across(ceil_div(columns, width)),
+        across(groups ? 1 : ceil_div(columns, width)),
         parts(ceil_div(block_rows, rows) * across.value()),
-        items(matrix.count * pattern.lines * parts.value()) {}
+        window(width),
+        slots(columns / width + pattern.matrices + 1),
+        items((groups ? matrix.count / pattern.matrices * slots.value() : matrix.count) *
+              pattern.lines * parts.value()) {}
 
   // `index` counts through the whole batch.
   __device__ Line line_at(int64_t index) const {
     const Division place = lines.split(index);
+    if (groups) {
+      return line_in_slot(slots.split(place.quotient), place.remainder);
+    }
     const int64_t line = matrix(place.quotient) * pattern.lines + place.remainder;
     return {place.quotient, place.remainder, pattern.checked_entries(line, line + 1)};
   }
+
+ private:
+  struct LastSlots {
+    const Product& p;
+    SPARSE_HD int64_t operator[](int64_t group) const {
+      return p.window.divide(p.groups[group].end) + group;
+    }
+  };
+
+  __device__ Line line_in_slot(Division slot, int64_t number) const {
+    const int64_t group = first_at_least(LastSlots{*this}, 0, pattern.matrices, slot.remainder);
+    const int64_t own = smaller(group, pattern.matrices - 1);
+    return {slot.quotient * pattern.matrices + own, number,
+            group == own ? pattern.checked_line(own * pattern.lines + number) : Range{0, 0}, group,
+            slot.remainder - group};
+  }
 };
+
+// Of one matrix, on average.
+inline int64_t columns_each(const SpmmTask& task) {
+  return task.groups ? ceil_div(task.columns, task.pattern.matrices) : task.columns;
+}
 
 // One stored element of a row.
 struct Term {
@@ -57,17 +92,25 @@ class Item {
       : first_entry(line.entries.begin), p_(p) {
     const Division place = p.across.split(part);
     const int64_t row = place.quotient * p.item_rows;
-    const int64_t column = place.remainder * p.item_columns;
+    const int64_t column = (place.remainder + line.window) * p.item_columns;
     terms = line.entries.size() * p.block_columns;
     rows = static_cast<int>(smaller<int64_t>(p.item_rows, p.block_rows - row));
     columns = static_cast<int>(smaller<int64_t>(p.item_columns, p.columns - column));
+    if (p.groups) {
+      const Range own = p.groups[line.group];
+      first_column = static_cast<int>(larger<int64_t>(own.begin - column, 0));
+      columns = static_cast<int>(smaller<int64_t>(columns, own.end - column));
+      if (columns <= first_column) {
+        terms = columns = 0;
+      }
+    }
     values = static_cast<const T*>(p.values.data) + p.values.start(line.batch) +
              row * p.values.row_stride;
     dense = static_cast<const T*>(p.dense.data) + p.dense.start(line.batch) +
             column * p.dense.column_stride;
     out = static_cast<T*>(p.out.data) + p.out.start(line.batch) +
           (line.number * p.block_rows + row) * p.out.row_stride + column * p.out.column_stride;
-    if (p.bias != nullptr) {
+    if (p.bias != nullptr && line.group < p.pattern.matrices) {
       bias_ = static_cast<const T*>(p.bias) +
               (p.matrix(line.batch) * p.pattern.lines + line.number) * p.block_rows + row;
     }
@@ -98,6 +141,26 @@ class Item {
     return {at.value, dense_offset(at)};
   }
 
+  // Whether it has to store all of these columns.
+  __device__ bool owns(int column, int count = 1) const {
+    return column >= first_column && column + count <= columns;
+  }
+
+  // Those that it owns of a pack along a row.
+  template <int kCount>
+  __device__ void store(T* first, int column, const Pack<T, kCount>& pack,
+                        bool is_aligned = true) const {
+    if (is_aligned && owns(column, kCount)) {
+      return store_pack(first, pack);
+    }
+    SPARSE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (owns(column + i)) {
+        first[i * p_.out.column_stride] = pack.at[i];
+      }
+    }
+  }
+
   // The result's element for a sum in one of these rows.
   __device__ T finished(Accumulator<T> sum, int row = 0) const {
     sum = p_.scaled(sum);
@@ -107,6 +170,7 @@ class Item {
   int64_t first_entry;
   int64_t terms;
   int rows;
+  int first_column = 0;
   int columns;
   const T* values;
   const T* dense;

@@ -51,15 +51,10 @@ __device__ void store_line(const Product<T>& p, const Item<T>& item,
       sums, [&](float sum, int row) { return item.finished(sum, row); },
       [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
         T* first = item.out + row * p.out.row_stride + column * p.out.column_stride;
-        if (has_vectors && column < item.columns) {
+        if constexpr (!kDownColumns) {
+          item.store(first, column, pack, has_vectors);
+        } else if (item.owns(column)) {
           store_pack(first, pack);
-        } else if (!kDownColumns) {
-          SPARSE_UNROLL
-          for (int i = 0; i < kPerVector<T>; ++i) {
-            if (column + i < item.columns) {
-              first[i * p.out.column_stride] = pack.at[i];
-            }
-          }
         }
       });
 }
@@ -69,11 +64,12 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
     multiply_tiles(const __grid_constant__ Product<T> p, Orders orders) {
   if constexpr (kHasTileInstructions) {
     for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
-      const auto item = Item<T>::whole(p, i);
+      const auto read = Item<T>::whole(p, i);
       auto sums = Shape::zeros();
       Shape::with_panels(orders.values_along_depth, orders.dense_along_depth, [&](auto a, auto b) {
-        add_line<Shape, decltype(a), decltype(b)>(p, item, sums);
+        add_line<Shape, decltype(a), decltype(b)>(p, read, sums);
       });
+      const auto item = Item<T>::whole(p, i);  // Again, since the main loop needs every register.
       if (orders.out_has_vectors && p.out.row_stride == 1) {
         store_line<Shape, true>(p, item, sums, true);
       } else {
@@ -99,10 +95,10 @@ void launch_tiles(Stream stream, const SpmmTask& task) {
 // Every tile adds in one order, so the choice does not show in the bits.
 template <class Shape>
 bool launch_if_it_pays(Stream stream, const SpmmTask& task) {
-  const int64_t padded = round_up(task.columns, Shape::kColumns);
+  const int64_t padded = round_up(columns_each(task), Shape::kColumns);
   const int64_t tiles = task.matrix.count * task.pattern.lines * (task.block_rows / Shape::kRows) *
                         (padded / Shape::kColumns);
-  const bool pays = task.block_rows % Shape::kRows == 0 && padded * 4 <= task.columns * 5 &&
+  const bool pays = task.block_rows % Shape::kRows == 0 && padded * 4 <= columns_each(task) * 5 &&
                     tiles >= processors();
   if (pays) {
     launch_tiles<Shape>(stream, task);

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
+#include "ops/components.h"
 #include "ops/owner.h"
 
 namespace sparse_ext {
@@ -12,7 +13,7 @@ void check_ragged_layout(Layout layout) {
 }
 
 Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
-              SymIntArrayRef shape, Layout layout) {
+              SymIntArrayRef shape, Layout layout, bool may_be_packed) {
   check_ragged_layout(layout);
   check_strided("values", values);
   const int64_t leading = is_blocked(layout) ? 3 : 1;
@@ -24,7 +25,12 @@ Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& value
     sparse.format.block_columns = concrete(values.sym_size(2));
   }
   sparse.format.check();
-  sparse.check();
+  if (may_be_packed && sparse.format.dense_dim == 0 && has_packed_plain(sparse.indices)) {
+    check_strided("indices", compressed, values);
+    check_strided("indices", plain, values);
+  } else {
+    sparse.check();
+  }
   PatternOwner::adopt(sparse.indices, /*are_ours=*/false);
   return sparse;
 }

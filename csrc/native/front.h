@@ -15,8 +15,9 @@ using RaggedResult = std::tuple<Tensor, Tensor, Tensor, std::optional<Tensor>>;
 #define SPARSE_RAGGED_RESULT "(Tensor, Tensor, Tensor, Tensor?)"
 
 void check_ragged_layout(Layout layout);
+// A result with packed plain indices is only for call::multiply, which checks them.
 Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
-              SymIntArrayRef shape, Layout layout);
+              SymIntArrayRef shape, Layout layout, bool may_be_packed = false);
 // Indices that have no owner yet are taken to be our own.
 RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape = {});
 inline Tensor to_python(Tensor result, SymIntArrayRef) {
@@ -53,13 +54,14 @@ void define(torch::Library& m, const std::string& schema, Function function,
   }
 }
 
+constexpr std::string_view kRaggedArguments =
+    "Tensor compressed, Tensor plain, Tensor values, SymInt[] size, Layout own_layout";
+
 // Defines `_ragged.name`. `arguments` are those of `function` after the first, as in a schema.
 template <class Result, class... Arguments>
 void define_ragged(torch::Library& m, const char* name, std::string_view arguments,
                    Result (*function)(const Sparse&, Arguments...)) {
-  const std::string schema = ragged_schema<Result>(
-      name, "Tensor compressed, Tensor plain, Tensor values, SymInt[] size, Layout own_layout",
-      arguments);
+  const std::string schema = ragged_schema<Result>(name, kRaggedArguments, arguments);
   const auto run = [name, function](const Tensor& compressed, const Tensor& plain,
                                     const Tensor& values, SymIntArrayRef shape, Layout layout,
                                     Arguments... rest) {

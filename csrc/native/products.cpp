@@ -13,41 +13,6 @@ Tensor with_batch_dims(const Tensor& matrices, size_t count) {
   return result;
 }
 
-// `bias` is for the last dimension of the result, with the sparse operand on the right.
-Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
-                         const std::optional<Tensor>& bias, Reduction kind = Reduction::Sum) {
-  check_strided("the other operand", dense, sparse.values);
-  const auto shapes = [&] {
-    return sparse_is_left ? c10::str(sparse.format.sizes(), " and ", dense.sym_sizes())
-                          : c10::str(dense.sym_sizes(), " and ", sparse.format.sizes());
-  };
-  SPARSE_CHECK(sparse.format.dim() > 0 && dense.dim() > 0,
-               "expected a and b with at least one dimension, got shapes ", shapes());
-  const bool sparse_is_vector = sparse.format.dim() == 1;
-  const bool dense_is_vector = dense.dim() == 1;
-  // dense @ sparse is computed as (sparse^T @ dense^T)^T, and a vector is its own transpose.
-  const bool flips = !sparse_is_left && !dense_is_vector;
-  const Tensor b = dense_is_vector ? dense.unsqueeze(-1) : flips ? dense.mT() : dense;
-  Sparse a = as_matrices(sparse, !sparse_is_left);
-  if (!sparse_is_left && !sparse_is_vector) {
-    a = a.transposed();
-  }
-  SPARSE_CHECK(b.sym_size(-2) == a.format.columns(),
-               "expected a and b with equal inner sizes, got shapes ", shapes());
-  const auto batch = broadcast(a.format.batch_shape(), batch_of(b.sym_sizes()));
-  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ",
-               shapes());
-  a.format.shape = with_rank(a.format.shape, batch->size() + 2);
-  const Tensor operand = with_batch_dims(b, batch->size());
-  Tensor out = kind == Reduction::Sum ? call::multiply(a.values, a.indices, a.format.encode(),
-                                                       operand, *batch, 1, flips, bias)
-                                      : reduced_product(a, operand, *batch, kind);
-  if (sparse_is_vector) {
-    out = out.squeeze(-2);
-  }
-  return dense_is_vector ? out.squeeze(-1) : flips && !sparse_is_vector ? out.mT() : out;
-}
-
 Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left) {
   return product_with_bias(sparse, dense, sparse_is_left, std::nullopt);
 }
@@ -56,26 +21,6 @@ Tensor multiplied_and_reduced(const Sparse& sparse, const Tensor& dense, bool sp
                               std::string_view reduce) {
   return product_with_bias(sparse, dense, sparse_is_left, std::nullopt, reduction_named(reduce))
       .contiguous();
-}
-
-Tensor linear(const Sparse& weight, const Tensor& x, const std::optional<Tensor>& bias) {
-  // The views on the way would be much of a small call's time if autograd tracked them.
-  std::optional<internals::BelowAutograd> untracked;
-  if (internals::is_constant(x) && internals::is_constant(weight.values) &&
-      (!bias || internals::is_constant(*bias))) {
-    untracked.emplace();
-  }
-  const Sparse transposed = weight.transposed();
-  if (!bias) {
-    return multiplied(transposed, x, false);
-  }
-  if (bias->sym_sizes() != weight.format.sizes().slice(0, weight.format.dim() - 1) ||
-      bias->scalar_type() != weight.values.scalar_type()) {  // The caller has put in another.
-    const Tensor out = multiplied(transposed, x, false);
-    return out.add(
-        (bias->dim() > 1 && x.dim() > 1 ? bias->unsqueeze(-2) : *bias).to(out.scalar_type()));
-  }
-  return product_with_bias(transposed, x, false, bias);
 }
 
 Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::Scalar& scale,
@@ -126,6 +71,40 @@ Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::S
 
 }  // namespace
 
+Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
+                         const std::optional<Tensor>& bias, Reduction kind) {
+  check_strided("the other operand", dense, sparse.values);
+  const auto shapes = [&] {
+    return sparse_is_left ? c10::str(sparse.format.sizes(), " and ", dense.sym_sizes())
+                          : c10::str(dense.sym_sizes(), " and ", sparse.format.sizes());
+  };
+  SPARSE_CHECK(sparse.format.dim() > 0 && dense.dim() > 0,
+               "expected a and b with at least one dimension, got shapes ", shapes());
+  const bool sparse_is_vector = sparse.format.dim() == 1;
+  const bool dense_is_vector = dense.dim() == 1;
+  // dense @ sparse is computed as (sparse^T @ dense^T)^T, and a vector is its own transpose.
+  const bool flips = !sparse_is_left && !dense_is_vector;
+  const Tensor b = dense_is_vector ? dense.unsqueeze(-1) : flips ? dense.mT() : dense;
+  Sparse a = as_matrices(sparse, !sparse_is_left);
+  if (!sparse_is_left && !sparse_is_vector) {
+    a = a.transposed();
+  }
+  SPARSE_CHECK(b.sym_size(-2) == a.format.columns(),
+               "expected a and b with equal inner sizes, got shapes ", shapes());
+  const auto batch = broadcast(a.format.batch_shape(), batch_of(b.sym_sizes()));
+  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ",
+               shapes());
+  a.format.shape = with_rank(a.format.shape, batch->size() + 2);
+  const Tensor operand = with_batch_dims(b, batch->size());
+  Tensor out = kind == Reduction::Sum ? call::multiply(a.values, a.indices, a.format.encode(),
+                                                       operand, *batch, 1, flips, bias)
+                                      : reduced_product(a, operand, *batch, kind);
+  if (sparse_is_vector) {
+    out = out.squeeze(-2);
+  }
+  return dense_is_vector ? out.squeeze(-1) : flips && !sparse_is_vector ? out.mT() : out;
+}
+
 Sparse as_matrices(const Sparse& input, bool prefers_columns) {
   const SymFormat& format = input.format;
   if (!format.is_coo() && format.dense_dim == 0) {
@@ -165,7 +144,6 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_ragged(m, "matmul", "Tensor other, bool sparse_is_left", multiplied);
   define_ragged(m, "reduced_matmul", "Tensor other, bool sparse_is_left, str reduce",
                 multiplied_and_reduced);
-  define_ragged(m, "linear", "Tensor x, Tensor? bias", linear);
   define(m,
          "masked_matmul(Tensor x, Tensor y, Tensor mask, *, Scalar scale=1.0, Scalar fill=0.0) -> "
          "Tensor",

@@ -120,6 +120,9 @@ Sparse softmaxed(const Sparse& input, int64_t dim);
 // The same tensor as compressed matrices with no dense dimensions; a vector becomes one row. A
 // hybrid tensor's last dimension becomes a block.
 Sparse as_matrices(const Sparse& input, bool prefers_columns);
+// `bias` is for the last dimension of the result, with the sparse operand on the right.
+Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
+                         const std::optional<Tensor>& bias, Reduction kind = Reduction::Sum);
 
 // sparse_products.cpp
 Sparse sparse_product(Inputs two);

@@ -34,8 +34,7 @@ int64_t Aids::longest_line(const Device& device, const SpmmTask& task) {
 Tensor Aids::short_plain(const Device& device, const Compressed& pattern) {
   return get(short_plain_, pattern.width, [&] {
     Tensor plain = device.empty({pattern.nse}, at::kUInt16);
-    device.run(device.kernels().patterns.shorten_plain, pattern,
-               plain.mutable_data_ptr<uint16_t>());
+    device.run(device.kernels().packing.shorten_plain, pattern, plain.mutable_data_ptr<uint16_t>());
     return plain;
   });
 }
@@ -43,8 +42,7 @@ Tensor Aids::short_plain(const Device& device, const Compressed& pattern) {
 Tensor Aids::bitmap(const Device& device, const Compressed& pattern, int64_t words) {
   return get(bitmap_, pattern.width, [&] {
     Tensor bits = device.empty({pattern.all_lines(), words}, at::kUInt64);
-    device.run(device.kernels().shortcuts->write_bitmap, pattern, words,
-               bits.mutable_data_ptr<uint64_t>());
+    device.run(device.kernels().packing.write_bitmap, pattern, bits.mutable_data_ptr<uint64_t>());
     return bits;
   });
 }

@@ -62,6 +62,12 @@ std::tuple<Tensor, Tensor, Tensor> pad(TensorList indices, SymIntArrayRef format
 Tensor stack_offsets(const Tensor& batched, SymIntArrayRef format, int64_t nse);
 Tensor split_offsets(const Tensor& stacked, SymIntArrayRef format, int64_t nse);
 
+// Between a pattern's plain indices and a uint8 matrix that is smaller: a bitmap with a row for
+// each line, or a row of two bytes for each entry. Of the other operators only `multiply` reads
+// that.
+Tensor pack(TensorList indices, SymIntArrayRef format, bool as_bitmap);
+Tensor unpack(TensorList indices, SymIntArrayRef format, SymInt nse);
+
 // Offsets `first` and `last`, or every `step`th from one to the other, on the CPU. The host waits.
 Tensor read_offsets(const Tensor& compressed, SymInt first, SymInt last,
                     std::optional<SymInt> step);
@@ -69,6 +75,11 @@ Tensor read_offsets(const Tensor& compressed, SymInt first, SymInt last,
 // The two products. Their batch has leading dimensions, `copies`, in which the values vary over one
 // pattern, and then the format's. Values are (*copies, nse, *block). Strided operands have every
 // dimension of the batch. Anything broadcasts where its size is 1, and is not copied out for that.
+//
+// A third of `indices` is `offs`, for a format with one batch dimension. Matrix i then meets only
+// the columns of `dense`, or the depth of x and y, from offs[i - 1] up to offs[i]. Strided operands
+// and results have size 1 in that dimension, and each column of a result gets its own matrix's
+// bias.
 //
 // scale * (A @ dense), with the batch shape `batch`, and column-major in memory if asked. Where
 // `batch` has a 1 and the format has not, the products are summed. Otherwise `bias`, of shape (*the
@@ -162,6 +173,22 @@ Tensor dropout_keep(const Tensor& positions, double dropout_p, const Tensor& see
 
 }  // namespace sparse_ext::ops
 
+namespace sparse_ext {
+
+inline bool has_packed_plain(at::TensorList indices) {
+  return indices.size() >= 2 && indices[1].defined() && indices[1].scalar_type() == at::kByte;
+}
+
+// The two parts of a product's `indices`.
+inline at::TensorList without_offs(at::TensorList indices) {
+  return indices.size() == 3 ? indices.slice(0, 2) : indices;
+}
+inline at::Tensor offs_in(at::TensorList indices) {
+  return indices.size() == 3 ? indices[2] : at::Tensor();
+}
+
+}  // namespace sparse_ext
+
 // X(name, schema) for each of the above. Its registered name has a leading underscore.
 // clang-format off
 #define SPARSE_PATTERN "Tensor[] indices, SymInt[] format"
@@ -187,6 +214,8 @@ Tensor dropout_keep(const Tensor& positions, double dropout_p, const Tensor& see
          " -> (Tensor compressed, Tensor plain, Tensor target)") \
   X(stack_offsets, "(Tensor batched, SymInt[] format, int nse) -> Tensor") \
   X(split_offsets, "(Tensor stacked, SymInt[] format, int nse) -> Tensor") \
+  X(pack, "(" SPARSE_PATTERN ", bool as_bitmap) -> Tensor") \
+  X(unpack, "(" SPARSE_PATTERN ", SymInt nse) -> Tensor") \
   X(read_offsets, "(Tensor compressed, SymInt first, SymInt last, SymInt? step=None) -> Tensor") \
   X(multiply, "(Tensor values, " SPARSE_PATTERN ", Tensor dense, SymInt[] batch, Scalar scale," \
               " bool column_major_out, Tensor? bias=None) -> Tensor") \

@@ -3,6 +3,7 @@
 
 #include "common/private_api.h"
 #include "common/rearrangement.h"
+#include "common/value_rows.h"
 #include "ops/components.h"
 
 namespace sparse_ext::call {
@@ -43,6 +44,17 @@ Rearranged rearrange(const at::Tensor& values, at::TensorList indices,
   return std::make_from_tuple<Rearranged>(run(values, indices, move.from.encode(), move.to.encode(),
                                               move.dims, options.unit, options.merge,
                                               options.with_maps, options.index_dtype));
+}
+
+// A product's bias as it adds to `columns` columns of the result.
+inline at::Tensor bias_by_column(const at::Tensor& bias, const at::Tensor& offs,
+                                 const SymInt& columns) {
+  if (!offs.defined()) {
+    return bias.unsqueeze(-1);
+  }
+  const at::Tensor group = line_of_each(at::cat({offs.new_zeros({1}), offs}), columns);
+  const at::Tensor rows = bias.dim() == 1 ? bias.unsqueeze(0) : bias;
+  return call::take(rows, group.masked_fill(group.eq(at::Scalar(offs.sym_size(0))), -1)).mT();
 }
 
 // An operator's two results as its `indices` argument takes them.

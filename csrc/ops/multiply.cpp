@@ -2,7 +2,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
-#include "ops/components.h"
+#include "ops/dispatch.h"
 #include "ops/products.h"
 #include "ops/regroup.h"
 
@@ -10,9 +10,9 @@ namespace sparse_ext {
 namespace {
 
 // For a result that is mostly, or all, zeros.
-void add_bias(const Tensor& out, const Tensor& bias) {
+void add_bias(const Tensor& out, const Tensor& bias, const Tensor& offs = {}) {
   if (bias.defined()) {
-    out.add_(bias.unsqueeze(-1));
+    out.add_(bias_by_column(bias, offs, out.size(-1)));
   }
 }
 
@@ -35,16 +35,18 @@ Tensor checked_bias(const Device& device, const ops::OptionalTensor& bias, const
 class Multiplication {
  public:
   Multiplication(const Device& device, Pattern& pattern, const Format& format, const Tensor& values,
-                 const Tensor& dense, const Tensor& bias, const Tensor& out)
+                 const Tensor& dense, const Tensor& bias, const Tensor& bounds, const Tensor& out)
       : device_(device),
         pattern_(pattern),
         format_(format),
         rank_(out.dim() - 2),
         copy_dims_(rank_ - format.batch_dim()),
-        regrouping_(format, out.sizes().slice(copy_dims_)),
+        regrouping_(format, bounds.defined() ? format.batch_shape() : out.sizes().slice(copy_dims_),
+                    /*may_list_lines=*/!bounds.defined()),
         values_(resolved(without_repeats(values, copy_dims_))),
         dense_(without_repeats(dense, rank_)),
         bias_(bias),
+        bounds_(bounds),
         out_(out) {
     if (!format.is_blocked() || !values_.mT().is_contiguous()) {
       values_ = values_.contiguous();
@@ -59,7 +61,8 @@ class Multiplication {
                   .block_columns = format_.block_columns,
                   .scale = scale,
                   .allows_tf32 = device_.allows_tf32(element),
-                  .bias = bias_.defined() ? bias_.const_data_ptr() : nullptr};
+                  .bias = bias_.defined() ? bias_.const_data_ptr() : nullptr,
+                  .groups = {data_of<int64_t>(bounds_)}};
     if (!multiply_with_no_transpose(task)) {
       multiply_by_lines(task);
     }
@@ -70,17 +73,19 @@ class Multiplication {
 
  private:
   void multiply_by_lines(SpmmTask& task) {
-    const bool is_mostly_unread = ColumnOperand::is_mostly_unread(dense_, format_, pattern_.nse());
+    const bool is_mostly_unread =
+        !task.groups && ColumnOperand::is_mostly_unread(dense_, format_, pattern_.nse());
     const bool gathers =
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
     // With one column, a separate pass over the indices would be a third of the time.
-    if (regrouping_.is_needed() || gathers || out_.size(-1) > 1) {
+    if (regrouping_.is_needed() || gathers || out_.size(-1) > 1 || task.groups || is_packed()) {
       pattern_.validate();
     }
     const Regrouped regrouped =
         regrouping_.is_needed() ? regrouping_.apply(device_, pattern_) : Regrouped{};
     aids_ = regrouping_.is_needed() ? regrouped.aids : pattern_.owner().aids();
     if (gathers || regrouped.lines.defined()) {
+      pattern_.unpack();
       dense_ = ColumnOperand(dense_, format_).at_entries(device_, pattern_);
     }
     if (regrouped.lines.defined()) {
@@ -92,10 +97,33 @@ class Multiplication {
     } else {
       use_own_lines(task, gathers);
     }
-    if (gathers || !is_mostly_unread) {
+    if (!task.groups && (gathers || !is_mostly_unread)) {
       take_batch_as_columns();
     }
+    if (is_packed() && !regrouping_.is_needed() && !gathers) {
+      use_packed_plain(task);
+    }
     launch(task);
+  }
+
+  bool is_packed() const {
+    return pattern_.short_plain() != nullptr || pattern_.bitmap() != nullptr;
+  }
+
+  // Nothing is kept for these, whose purpose is to be small.
+  void use_packed_plain(SpmmTask& task) {
+    SpmmTask packed = task;
+    packed.is_packed = true;
+    packed.pattern.plain.data = nullptr;
+    packed.short_plain = pattern_.short_plain();
+    packed.bitmap = pattern_.bitmap();
+    packed.columns = out_.size(-1);
+    if (device_.kernels().compute.spmm_needs(packed).reads_packed) {
+      task = packed;
+    } else {
+      pattern_.unpack();
+      task.pattern = pattern_.compressed();
+    }
   }
 
   int64_t pattern_size(int64_t dim) const {
@@ -105,7 +133,7 @@ class Multiplication {
   // One vector against the layout. Its transpose would cost more to read than it saves.
   bool multiply_with_no_transpose(SpmmTask& task) {
     const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
-    if (shortcuts == nullptr || !format_.is_column_major() ||
+    if (shortcuts == nullptr || task.groups || !format_.is_column_major() ||
         format_.block_rows * format_.block_columns > 1 || regrouping_.summed() > 1 ||
         task.element > Element::BFloat16 || dense_.is_neg() ||
         out_.numel() != format_.matrices() * format_.rows() ||
@@ -113,6 +141,8 @@ class Multiplication {
       return false;
     }
     const Tensor operand = aligned(dense_);
+    pattern_.unpack();
+    task.pattern = pattern_.compressed();
     task.check = pattern_.pending_check();
     address(task, operand, out_);
     device_.run(shortcuts->multiply_transposed, task);
@@ -214,7 +244,7 @@ class Multiplication {
       task.longest_line = aids_->longest_line(device_, task);
       needs = kernels.spmm_needs(task);
     }
-    const bool has_aids = aids_ != nullptr && task.check != Check::All &&
+    const bool has_aids = aids_ != nullptr && !is_packed() && task.check != Check::All &&
                           task.pattern.plain.data == pattern_.compressed().plain.data;
     const Tensor scratch =
         needs.scratch_bytes > 0 ? device_.empty({needs.scratch_bytes}, at::kByte) : Tensor();
@@ -224,8 +254,10 @@ class Multiplication {
                               ? aids_->bitmap(device_, task.pattern, needs.bitmap_words)
                               : Tensor();
     task.scratch = data_of<void>(scratch);
-    task.short_plain = data_of<uint16_t>(short_plain);
-    task.bitmap = data_of<uint64_t>(bitmap);
+    if (has_aids) {
+      task.short_plain = data_of<uint16_t>(short_plain);
+      task.bitmap = data_of<uint64_t>(bitmap);
+    }
     return {scratch, short_plain, bitmap};
   }
 
@@ -244,7 +276,10 @@ class Multiplication {
 
   // Tells the task where each item of the batch finds its matrices.
   void address(SpmmTask& task, const Tensor& operand, const Tensor& result) const {
-    const IntArrayRef batch = out_.sizes().slice(0, rank_);
+    DimVector batch(out_.sizes().slice(0, rank_));
+    if (task.groups) {
+      batch.back() = format_.matrices();
+    }
     Axes matrices;
     Axes values;
     int64_t matrices_after = task.pattern.matrices;
@@ -271,7 +306,8 @@ class Multiplication {
   Regrouping regrouping_;
   Tensor values_;
   Tensor dense_;
-  Tensor bias_;  // May be undefined.
+  Tensor bias_;  // These two may be undefined.
+  Tensor bounds_;
   Tensor out_;
   std::array<Tensor, 2> indices_;  // Made for this call.
   std::shared_ptr<Aids> aids_;     // For the task's offsets. May be null.
@@ -284,7 +320,9 @@ Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRe
                      bool column_major_out, const OptionalTensor& given_bias) {
   const Device device("matmul", values);
   const Format format = matrix_format(code);
-  Pattern pattern(device, indices, format);
+  const int64_t entry_dim = values.dim() - (format.is_blocked() ? 3 : 1);
+  Pattern pattern(device, without_offs(indices), format,
+                  entry_dim < 0 ? 0 : values.size(entry_dim));
   const DimVector batch = concrete(given_batch);
   const int64_t copy_dims = std::ssize(batch) - format.batch_dim();
   DimVector terms(batch);  // The batch before any sum.
@@ -304,9 +342,14 @@ Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRe
   const Element element = product_element(values, dense);
   const Constant factor = constant_of("scale", scale, dense.scalar_type());
 
-  const Tensor bias = checked_bias(device, given_bias, format, dense, /*sums=*/terms != batch);
-
   const int64_t columns = dense.size(-1);
+  const Tensor offs = offs_in(indices);
+  const Tensor bounds = group_bounds(device, offs, format, columns);
+  SPARSE_CHECK(!offs.defined() || (batch.back() == 1 && dense.size(-3) == 1),
+               "expected one strided matrix for all of offs, got shape ", dense.sizes());
+  const Tensor bias =
+      checked_bias(device, given_bias, format, dense, /*sums=*/terms != batch && !offs.defined());
+
   const DimVector shape = column_major_out ? joined(batch, {columns, format.rows()})
                                            : joined(batch, {format.rows(), columns});
   Tensor out = device.empty(checked_shape(shape), dense.scalar_type());
@@ -316,9 +359,9 @@ Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRe
   if (out.numel() == 0 || pattern.nse() == 0 || dense.numel() == 0) {
     pattern.validate();
     device.fill_with_zeros(out);
-    add_bias(out, bias);
+    add_bias(out, bias, offs);
   } else {
-    Multiplication(device, pattern, format, values, dense, bias, out).run(element, factor);
+    Multiplication(device, pattern, format, values, dense, bias, bounds, out).run(element, factor);
   }
   return out;
 }

@@ -1,4 +1,4 @@
-// Operators on patterns alone: checks, padding, and torch's batched offsets.
+// Operators on patterns alone: checks, padding, packing, and torch's batched offsets.
 #include "ops/components.h"
 #include "ops/pattern.h"
 
@@ -84,6 +84,34 @@ Tensor split_offsets(const Tensor& stacked, SymIntArrayRef code, int64_t nse) {
   device.run(device.kernels().patterns.split_offsets, equal_shares(input, format, nse),
              index_array(batched));
   return batched;
+}
+
+Tensor pack(TensorList indices, SymIntArrayRef code, bool as_bitmap) {
+  const Device device("SparseLinear", first_index(indices));
+  Pattern pattern(device, indices, Format::decode(code).with_coalesced(true));
+  const Compressed& in = pattern.compressed();
+  SPARSE_CHECK(as_bitmap || in.width <= UINT16_MAX + 1, "expected at most 65536 places in a line ",
+               "for short indices, got ", in.width);
+  pattern.validate_now();
+  Tensor packed = device.empty(packed_shape(in, as_bitmap), at::kByte);
+  const PackingKernels& kernels = device.kernels().packing;
+  if (as_bitmap) {
+    device.run(kernels.write_bitmap, in, data_of<uint64_t>(packed));
+  } else {
+    device.run(kernels.shorten_plain, in, data_of<uint16_t>(packed));
+  }
+  return packed;
+}
+
+Tensor unpack(TensorList indices, SymIntArrayRef code, SymInt nse) {
+  const Device device("SparseLinear", first_index(indices));
+  const Format format = Format::decode(code).with_coalesced(true);
+  SPARSE_CHECK(has_packed_plain(indices) && indices.size() == 2 && !format.is_coo(),
+               "expected compressed_indices and packed plain_indices");
+  Pattern pattern(device, indices, format, concrete(nse));
+  pattern.validate();
+  pattern.unpack();
+  return pattern.tensors()[1];
 }
 
 Tensor read_offsets(const Tensor& compressed, SymInt first, SymInt last,

@@ -22,23 +22,47 @@ Format one_matrix(at::TensorList indices, int64_t width) {
   return format.check();
 }
 
+DimVector packed_shape(const Compressed& pattern, bool as_bitmap) {
+  return as_bitmap ? DimVector{pattern.all_lines(), words_of_a_line(pattern) * 8}
+                   : DimVector{pattern.nse, 2};
+}
+
 Tensor on_host(int64_t number) {
   return at::full({1}, number, at::TensorOptions(at::kCPU).dtype(at::kLong));
 }
 
-Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format)
+Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format,
+                 std::optional<int64_t> nse)
     : device_(device), format_(format) {
+  const bool is_packed = nse && !format.is_coo() && has_packed_plain(indices);
   for (const Tensor& index : indices) {
     device.check("indices", index);
-    check_index_dtype("indices", index.scalar_type());
+    check_index_dtype("indices", (is_packed ? indices[0] : index).scalar_type());
   }
   if (format.is_coo()) {
     adopt_coo(indices);
     return;
   }
-  adopt_compressed(indices);
+  is_packed ? adopt_packed(indices, *nse) : adopt_compressed(indices);
   owner_ = PatternOwner::Visit(device, indices);
   pending_ = owner_.is_valid(compressed_.width) ? Check::Bounds : Check::All;
+}
+
+void Pattern::unpack() {
+  if (!packed_.defined() || tensors_.size() == 2) {
+    return;
+  }
+  const Tensor plain = device_.empty({nse_}, tensors_[0].scalar_type());
+  Compressed out = compressed_;
+  out.plain = index_array(plain);
+  const PackingKernels& kernels = device_.kernels().packing;
+  if (is_bitmap_) {
+    device_.run(kernels.read_bitmap, bitmap(), out);
+  } else {
+    device_.run(kernels.widen_plain, short_plain(), out);
+  }
+  tensors_.push_back(plain);
+  compressed_ = out;
 }
 
 void Pattern::validate() {
@@ -50,6 +74,7 @@ void Pattern::validate() {
 void Pattern::validate_now() {
   if (!format_.is_coo() && pending_ != Check::None) {
     RECORD_FUNCTION("sparse_ext::validate", c10::ArrayRef<const c10::IValue>{});
+    unpack();
     device_.run(device_.kernels().patterns.check_compressed, compressed_, format_.coalesced);
     note_valid();
   }
@@ -75,18 +100,46 @@ void Pattern::adopt_compressed(at::TensorList indices) {
                indices.size(), " tensors");
   const Tensor& offsets = indices[0];
   const Tensor& plain = indices[1];
-  SPARSE_CHECK(offsets.dim() == 1 && offsets.size(0) == format_.offset_count(),
-               "expected compressed_indices of shape [", format_.offset_count(), "] for shape ",
-               IntArrayRef(format_.shape), ", got ", offsets.sizes());
   SPARSE_CHECK(plain.dim() == 1, "expected plain_indices to be a vector, got shape ",
                plain.sizes());
   SPARSE_CHECK(offsets.scalar_type() == plain.scalar_type(),
                "expected compressed_indices and plain_indices of one dtype, got ",
                offsets.scalar_type(), " and ", plain.scalar_type());
-  tensors_ = {contiguous(offsets), contiguous(plain)};
   nse_ = plain.size(0);
-  compressed_ = {index_array(tensors_[0]), index_array(tensors_[1]), format_.matrices(),
-                 format_.lines(),          format_.width(),          nse_};
+  adopt_offsets(offsets);
+  tensors_.push_back(contiguous(plain));
+  compressed_.plain = index_array(tensors_[1]);
+}
+
+void Pattern::adopt_offsets(const Tensor& offsets) {
+  SPARSE_CHECK(offsets.dim() == 1 && offsets.size(0) == format_.offset_count(),
+               "expected compressed_indices of shape [", format_.offset_count(), "] for shape ",
+               IntArrayRef(format_.shape), ", got ", offsets.sizes());
+  tensors_ = {contiguous(offsets)};
+  const IndexArray array = index_array(tensors_[0]);
+  compressed_ = {array,           {nullptr, array.wide}, format_.matrices(),
+                 format_.lines(), format_.width(),       nse_};
+}
+
+void Pattern::adopt_packed(at::TensorList indices, int64_t nse) {
+  nse_ = nse;
+  adopt_offsets(indices[0]);
+  const Tensor& packed = indices[1];
+  const DimVector as_short = packed_shape(compressed_, /*as_bitmap=*/false);
+  const DimVector as_bitmap = packed_shape(compressed_, /*as_bitmap=*/true);
+  is_bitmap_ = packed.sizes() == IntArrayRef(as_bitmap);
+  SPARSE_CHECK(is_bitmap_ || packed.sizes() == IntArrayRef(as_short),
+               "expected packed plain_indices of shape ", IntArrayRef(as_bitmap), " or ",
+               IntArrayRef(as_short), ", got ", packed.sizes());
+  SPARSE_CHECK(compressed_.offsets.wide || fits_int32(compressed_.width, nse),
+               "int32 indices cannot index shape ", IntArrayRef(format_.shape), "; use int64");
+  SPARSE_CHECK(nse >= 0 && (!is_bitmap_ || nse / 8 <= packed.numel()),
+               "expected a bitmap with a bit for each of ", nse, " entries, got shape ",
+               packed.sizes());
+  packed_ = packed.contiguous();
+  if (address_of(packed_.const_data_ptr()) % sizeof(uint64_t) != 0) {
+    packed_ = packed_.clone();
+  }
 }
 
 void Pattern::adopt_coo(at::TensorList indices) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/addressing.h"
+#include "ops/components.h"
 #include "ops/device.h"
 #include "ops/owner.h"
 
@@ -40,6 +41,9 @@ T* data_of(const Tensor& tensor) {
 // All the lines of compressed indices as one CSR matrix.
 Format one_matrix(at::TensorList indices, int64_t width);
 
+// In bytes.
+DimVector packed_shape(const Compressed& pattern, bool as_bitmap);
+
 // One number, as an operator's result on the CPU.
 Tensor on_host(int64_t number);
 
@@ -47,8 +51,16 @@ Tensor on_host(int64_t number);
 // vectors and matrices whose rows are the dimensions; the kernels that read them check them.
 class Pattern {
  public:
-  // Checks shapes and dtypes only.
-  Pattern(const Device& device, at::TensorList indices, const Format& format);
+  // Checks shapes and dtypes only. A caller that knows the NSE may give packed plain indices, as
+  // `pack` makes them.
+  Pattern(const Device& device, at::TensorList indices, const Format& format,
+          std::optional<int64_t> nse = std::nullopt);
+
+  // Until this is called, a packed pattern's views have no plain indices. Validation calls it.
+  void unpack();
+  // Each is null unless the pattern came in that form.
+  const uint16_t* short_plain() const { return is_bitmap_ ? nullptr : data_of<uint16_t>(packed_); }
+  const uint64_t* bitmap() const { return is_bitmap_ ? data_of<uint64_t>(packed_) : nullptr; }
 
   // These two are for the contents of compressed indices. The first is enough for a kernel that
   // checks bounds, and does nothing if the pattern's owner knows it to be valid.
@@ -71,11 +83,15 @@ class Pattern {
 
  private:
   void adopt_compressed(at::TensorList indices);
+  void adopt_offsets(const Tensor& offsets);
+  void adopt_packed(at::TensorList indices, int64_t nse);
   void adopt_coo(at::TensorList indices);
 
   const Device& device_;
   const Format format_;
   c10::SmallVector<Tensor, 4> tensors_;
+  Tensor packed_;
+  bool is_bitmap_ = false;
   Compressed compressed_;
   int64_t nse_ = 0;
   PatternOwner::Visit owner_;

@@ -38,6 +38,24 @@ inline Constant constant_of(const char* argument, const at::Scalar& scalar, Scal
   return {value.real(), 0, static_cast<int64_t>(value.real())};
 }
 
+// Groups::bounds, or undefined without `offs`.
+inline Tensor group_bounds(const Device& device, const Tensor& offs, const Format& format,
+                           int64_t tokens) {
+  if (!offs.defined()) {
+    return {};
+  }
+  device.check("offs", offs);
+  check_index_dtype("offs", offs.scalar_type());
+  SPARSE_CHECK(format.batch_dim() == 1 && offs.sizes() == format.batch_shape(),
+               "expected offs with one element for each matrix of shape ", format.sizes(),
+               ", got shape ", offs.sizes());
+  const Tensor ends = contiguous(offs);
+  Tensor bounds = device.empty({offs.size(0) + 2});
+  device.run(device.kernels().patterns.write_group_bounds, index_array(ends), offs.size(0), tokens,
+             bounds.mutable_data_ptr<int64_t>());
+  return bounds;
+}
+
 // Refuses negative sizes, and too many elements.
 inline DimVector checked_shape(const DimVector& shape) {
   return Format{Layout::Sparse, shape, std::ssize(shape)}.check().shape;

@@ -11,8 +11,8 @@ namespace {
 // The two operands, each with a row for one side of a row-major pattern, and the depth as columns.
 class Sampling {
  public:
-  Sampling(const Device& device, const Tensor& left, const Tensor& right)
-      : device_(device), rank_(left.dim() - 2), left_(left), right_(right) {}
+  Sampling(const Device& device, const Tensor& left, const Tensor& right, const Tensor& bounds)
+      : device_(device), rank_(left.dim() - 2), left_(left), right_(right), bounds_(bounds) {}
 
   // `batch` has a 1 where `terms` is summed.
   Tensor run(const Pattern& pattern, const Format& format, DimVector batch, IntArrayRef terms,
@@ -24,10 +24,12 @@ class Sampling {
       const Tensor zero = device_.zeros(DimVector(rank_ + 2, 1), dtype);
       left_ = right_ = zero;
       terms = batch;
+      bounds_.reset();
     } else {
       left_ = without_repeats(left_, rank_);
       right_ = without_repeats(right_, rank_);
-      if (keep_what_is_read(pattern, format, /*sums=*/IntArrayRef(batch) != terms, task)) {
+      if (!bounds_.defined() &&
+          keep_what_is_read(pattern, format, /*sums=*/IntArrayRef(batch) != terms, task)) {
         std::fill(batch.begin() + std::ssize(copies), batch.end(), 1);
       }
     }
@@ -47,6 +49,7 @@ class Sampling {
     task.x = matrices_of(left_, batch);
     task.y_transposed = matrices_of(right_, batch);
     task.depth = left_.size(-1);
+    task.groups = {data_of<int64_t>(bounds_)};
     task.out = out.mutable_data_ptr();
     device_.run(device_.kernels().compute.sddmm, task);
     return out.scalar_type() == dtype ? out : out.to(dtype);
@@ -87,8 +90,10 @@ class Sampling {
   void take_into_depth(int64_t dim, int64_t size) {
     if (left_.size(dim) == size && right_.size(dim) == size) {
       for (Tensor* operand : {&left_, &right_}) {
-        *operand = operand->movedim(dim, -2).flatten(-2).unsqueeze(dim);
+        // A group has to stay in one piece.
+        *operand = operand->movedim(dim, bounds_.defined() ? -1 : -2).flatten(-2).unsqueeze(dim);
       }
+      bounds_ = bounds_.defined() ? bounds_.mul(size) : bounds_;
       return;
     }
     if (left_.element_size() == 2 && left_.is_floating_point()) {
@@ -106,6 +111,7 @@ class Sampling {
   int64_t rank_;  // Of the batch.
   Tensor left_;
   Tensor right_;
+  Tensor bounds_;  // May be undefined.
   Tensor counting_;
 };
 
@@ -116,7 +122,7 @@ Tensor ops::sample(const Tensor& x, const Tensor& y, at::TensorList indices, Sym
                    const at::Scalar& fill) {
   const Device device("masked_matmul", x);
   const Format format = matrix_format(code);
-  Pattern pattern(device, indices, format);
+  Pattern pattern(device, without_offs(indices), format);
   pattern.validate();
   device.check("y", y);
   product_element(x, y);
@@ -143,6 +149,10 @@ Tensor ops::sample(const Tensor& x, const Tensor& y, at::TensorList indices, Sym
                  .scale = constant_of("scale", scale, x.scalar_type()),
                  .fill = constant_of("fill", fill, x.scalar_type()),
                  .allows_tf32 = device.allows_tf32(element_of(x.scalar_type()))};
+  const Tensor bounds = group_bounds(device, offs_in(indices), format, x.size(-1));
+  SPARSE_CHECK(!bounds.defined() || (x.size(-3) == 1 && y.size(-3) == 1 && !keep),
+               "expected one x, one y and no keep with offs, got shapes ", x.sizes(), " and ",
+               y.sizes());
   Tensor kept;
   if (keep && keep->defined()) {
     check_copies("keep", device, *keep, copies, format, pattern.nse());
@@ -152,9 +162,10 @@ Tensor ops::sample(const Tensor& x, const Tensor& y, at::TensorList indices, Sym
     kept = (copies.empty() ? kept : kept.expand(shape)).contiguous();
     task.keep = kept.const_data_ptr<bool>();
   }
-  Tensor out = product(shape) == 0 ? device.empty(shape, x.scalar_type())
-                                   : Sampling(device, flips ? y.mT() : x, flips ? x : y.mT())
-                                         .run(pattern, rows, batch, terms, task);
+  Tensor out = product(shape) == 0
+                   ? device.empty(shape, x.scalar_type())
+                   : Sampling(device, flips ? y.mT() : x, flips ? x : y.mT(), bounds)
+                         .run(pattern, rows, batch, terms, task);
   return flips_blocks ? out.transpose_(-2, -1) : out;
 }
 

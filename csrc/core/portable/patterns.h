@@ -170,10 +170,15 @@ void pad_plain(Stream stream, const Compressed& in, const Compressed& out, int64
 }
 
 template <class Exec>
-void shorten_plain(Stream stream, const Compressed& pattern, uint16_t* plain) {
+void write_group_bounds(Stream stream, IndexArray ends, int64_t count, int64_t total,
+                        int64_t* bounds) {
   Exec::for_each(
-      stream, pattern.nse, SPARSE_LAMBDA(int64_t entry) {
-        plain[entry] = static_cast<uint16_t>(pattern.checked_plain(entry));
+      stream, count + 2, SPARSE_LAMBDA(int64_t i) {
+        const auto bound = [&](int64_t j) { return j <= 0 ? 0 : j > count ? total : ends[j - 1]; };
+        SPARSE_REQUIRE(bound(i - 1) <= bound(i) && bound(i) <= total,
+                       "offs must not decrease, and must lie between 0 and the number of tokens",
+                       " (", total, "), got ", bound(i - 1), " then ", bound(i));
+        bounds[i] = bound(i);
       });
 }
 
@@ -181,7 +186,7 @@ template <class Exec>
 PatternKernels pattern_kernels() {
   return {check_compressed<Exec>, check_coordinates<Exec>, /*check_transpose=*/nullptr,
           stack_offsets<Exec>,    split_offsets<Exec>,     measure<Exec>,
-          write_offsets<Exec>,    pad_plain<Exec>,         shorten_plain<Exec>};
+          write_offsets<Exec>,    pad_plain<Exec>,         write_group_bounds<Exec>};
 }
 
 }  // namespace sparse_ext::portable

@@ -140,7 +140,7 @@ SPARSE_HD Vec<T> weight_of(Vec<T> x) {
     const Vec<T> rest = multiply_add(x, log2_e, kRounder - rounded);
     Vec<T> series = splat(kSeries[0]);
     SPARSE_UNROLL
-    for (size_t i = 1; i < std::size(kSeries); ++i) {
+    for (size_t i = 1; i < sizeof(kSeries) / sizeof(float); ++i) {
       series = multiply_add(series, rest, splat(kSeries[i]));
     }
     return series * (Vec<T>)((Vec<uint32_t>)rounded << 23);
@@ -155,8 +155,7 @@ SPARSE_HD Vec<T> weight_of(Vec<T> x) {
 template <class T, class F>
 SPARSE_HD void for_each_query_vector(const ScoreTile<T>& tile, const F& f) {
   for (int64_t query = 0; tile.is_by_queries && query < tile.queries; ++query) {
-    f([=](const T* own) { return splat(own[query]); },
-      [=](T* own, Vec<T> v) { own[query] = v[0]; },
+    f([=](const T* own) { return splat(own[query]); }, [=](T* own, Vec<T> v) { own[query] = v[0]; },
       [](Vec<T> v, auto combine) { return across_lanes<T>(v, combine); },
       [=](int64_t count, const auto& g) {
         int64_t i = 0;
@@ -188,7 +187,8 @@ void advance_softmax(const ScoreTile<T>& tile, T* largest, T* sums, T* results, 
   for_each_query_vector(tile, [&](auto load_own, auto store_own, auto spread, auto for_each) {
     const Vec<T> before = load_own(largest);
     Vec<T> most = before;
-    for_each(tile.keys, [&](int64_t i, auto lanes) { most = Max{}(most, lanes.load(scores + i, none)); });
+    for_each(tile.keys,
+             [&](int64_t i, auto lanes) { most = Max{}(most, lanes.load(scores + i, none)); });
     most = spread(most, Max{});
     store_own(largest, most);
     const Vec<T> shift = most == none ? Vec<T>{} : most;

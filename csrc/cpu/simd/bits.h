@@ -169,6 +169,46 @@ inline void count_bits(const uint64_t* bits, int64_t rows, int64_t words, int64_
   }
 }
 
+// For each byte, the numbers of its set bits.
+struct BitLists {
+  alignas(16) uint16_t of[256][kListSlack] = {};
+
+  constexpr BitLists() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0, rank = 0; bit < 8; rank += byte >> bit & 1, ++bit) {
+        of[byte][rank] = static_cast<uint16_t>(bit);
+      }
+    }
+  }
+};
+
+inline int64_t list_bits(const uint64_t* bits, int64_t words, uint16_t* numbers) {
+  static constexpr BitLists kLists;
+  const auto* bytes = reinterpret_cast<const uint8_t*>(bits);
+  uint16_t* next = numbers;
+  Short<uint16_t> first{};
+  for (int64_t word = 0; word < words; ++word) {
+    SPARSE_UNROLL
+    for (int i = 0; i < 8; ++i, first += 8) {
+      const uint64_t byte = *bytes++;
+      Short<uint16_t> list;
+      std::memcpy(&list, kLists.of[byte], sizeof(list));
+      list += first;
+      std::memcpy(next, &list, sizeof(list));
+      next += __builtin_popcountll(byte);
+    }
+  }
+  return next - numbers;
+}
+
+inline uint16_t greatest_short(const uint16_t* numbers, int64_t count) {
+  uint16_t greatest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    greatest = larger(greatest, numbers[i]);
+  }
+  return greatest;
+}
+
 // Byte j of tally[k] counts column 8 * j + k, for as many rows as a byte can.
 inline void count_bit_columns(const uint64_t* bits, int64_t rows, int64_t words, int64_t columns,
                               int64_t* counts) {

@@ -51,6 +51,8 @@ inline void install(Routines& routines, const char* name) {
   routines.mark_nonzero = prefers_several_streams() ? mark_nonzero<true> : mark_nonzero<false>;
   routines.count_bits = count_bits;
   routines.count_bit_columns = count_bit_columns;
+  routines.list_bits = list_bits;
+  routines.greatest_short = greatest_short;
   routines.copy_runs = copy_runs;
   install_arithmetic<float, double, c10::Half, c10::BFloat16>(routines);
 }

@@ -10,6 +10,8 @@ namespace sparse_ext::cpu::simd {
 constexpr int kWideVectors = 8;      // In a row of sums, or of x, that stays in registers.
 constexpr int64_t kMostLines = 128;  // Of a PanelSample, or a LineProduct but by a vector.
 constexpr int64_t kVectorsAtOnce = 4;
+constexpr int64_t kListedWords = 1024;
+constexpr int64_t kListSlack = 8;
 
 template <class T>
 struct Tile {
@@ -213,6 +215,10 @@ struct Routines {
   void (*count_bits)(const uint64_t* bits, int64_t rows, int64_t words, int64_t* counts);
   void (*count_bit_columns)(const uint64_t* bits, int64_t rows, int64_t words, int64_t columns,
                             int64_t* counts);
+  // Writes the numbers of the set bits of at most kListedWords words, and up to kListSlack numbers
+  // more. Returns how many bits are set.
+  int64_t (*list_bits)(const uint64_t* bits, int64_t words, uint16_t* numbers);
+  uint16_t (*greatest_short)(const uint16_t* numbers, int64_t count);
   // Unless `from` is null, copies a block's runs end to end, and prefetches those of `upcoming`.
   void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
                     const char* upcoming);
