@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD_TOOLS = ["setuptools>=70.1", "ninja"]
-TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "scipy", "numpy"]
+TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "scipy", "numpy", "transformers", "peft"]
 
 
 @dataclass(frozen=True)

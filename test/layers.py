@@ -1,5 +1,7 @@
 """Small layers, and their masked dense twins."""
 
+import io
+
 import torch
 
 import oracle
@@ -14,12 +16,37 @@ def pruned(shape, density=0.5, blocksize=(2, 2)):
     )
 
 
-def sparse_layer(shape=(3, 8, 6), layout=BSR, density=0.5):
+def sparse_layer(shape=(3, 8, 6), layout=BSR, density=0.5, compact=False):
     blocksize = 2 if layout in BLOCKED else None
     bias = torch.randn(shape[:-1])
     return tse.nn.SparseLinear.from_dense(
-        pruned(shape, density), bias, layout=layout, blocksize=blocksize
+        pruned(shape, density), bias, layout=layout, blocksize=blocksize, compact=compact
     )
+
+
+def reloaded(thing, **options):
+    file = io.BytesIO()
+    torch.save(thing, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, **options)
+
+
+def assert_same_state(module, expected):
+    torch.testing.assert_close(module.state_dict(), expected, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def prune_weights(model, density=0.5):
+    """Zeroes 2 x 2 blocks of every matrix but the embeddings, and what is tied to them."""
+    embeddings = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
+    for each in model.parameters():
+        if each.dim() == 2 and not any(each is other for other in embeddings):
+            each.mul_(pruned(each.shape, density) != 0)
+    return model
+
+
+def sparse_names(model):
+    return [name for name, each in model.named_modules() if isinstance(each, tse.nn.SparseLinear)]
 
 
 class DenseTwin(torch.nn.Module):

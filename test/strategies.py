@@ -29,7 +29,9 @@ EVERY_DTYPE = [
     torch.float8_e5m2fnuz,
 ]
 
-when_thorough = pytest.mark.skipif(settings().max_examples < 1000, reason="takes a minute")
+when_thorough = pytest.mark.skipif(
+    settings().max_examples < 1000, reason="only in the thorough profile"
+)
 
 sizes = st.sampled_from([2, 3, 1, 4, 2, 3, 5, 1, 2, 3, 4, 6, 2, 1, 3, 0])
 index_dtypes = st.sampled_from([torch.int64, torch.int32])

@@ -39,7 +39,7 @@ def check(q, k, v, mask, **options):
     assert ours.dtype == q.dtype
     bound = 1e-10 if q.dtype == torch.float64 else max(3 * torch.finfo(q.dtype).eps, 2e-5)
     for own, true in zip(actual, expected, strict=True):
-        largest = float(true.abs().max()) if true.numel() else 0
+        largest = float(true.detach().abs().max()) if true.numel() else 0
         assert_close(own.double(), true.double(), rtol=0, atol=bound * (1 + largest))
 
 

@@ -47,7 +47,16 @@ def test_the_lesser_instruction_sets(capability):
         tse.build_info()["instruction_set"]
     ):
         pytest.skip("not below the instruction set in use")
-    vectorized = ("conversion", "shapes", "triplets", "products", "softmax", "pruned", "attention")
+    vectorized = (
+        "conversion",
+        "shapes",
+        "triplets",
+        "products",
+        "softmax",
+        "pruned",
+        "attention",
+        "compact",
+    )
     files = [f"test/test_{name}.py" for name in vectorized]
     result = python(
         *[
@@ -55,6 +64,8 @@ def test_the_lesser_instruction_sets(capability):
             "pytest",
             "-qx",
             "--devices=cpu",
+            "-m",
+            "not integration",
             "--hypothesis-profile=brief",
             "-p",
             "no:cacheprovider",
@@ -116,6 +127,12 @@ def test_the_version():
 
 
 @pytest.mark.integration
-def test_scipy_is_optional():
-    program = "import sys; sys.modules['scipy'] = None; import torch_sparse_ext"
-    assert python("-c", program).returncode == 0
+def test_only_torch_is_required():
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["scipy", "transformers", "peft"]))
+import torch, torch_sparse_ext as tse
+tse.nn.densify(tse.nn.sparsify(torch.nn.Linear(2, 2), filter=lambda *_: True))
+import torch_sparse_ext.huggingface
+"""
+    assert "huggingface needs transformers" in python("-c", program).stderr

@@ -72,8 +72,23 @@ def assert_same_as_eager(compiled, function, case):
     )
 
 
-@pytest.mark.parametrize("case", RAGGED, ids=name_of)
-@pytest.mark.parametrize("function", [attention, shapes, conversions, triplets, batches])
+def half_of_the_pairs(choices):
+    """With each layout. Every choice meets blocks and elements, by rows and by columns."""
+    return [
+        pytest.param(
+            choice,
+            case,
+            marks=[when_thorough] * ((i + (j in (1, 2))) % 2),
+            id=f"{i}-{name_of(case)}",
+        )
+        for i, choice in enumerate(choices)
+        for j, case in enumerate(RAGGED)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "case"), half_of_the_pairs([attention, shapes, conversions, triplets, batches])
+)
 def test_one_graph_serves_every_nse(function, case):
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, backend=backend, fullgraph=True)
@@ -153,8 +168,7 @@ def anything(r, x):
     ) * r.nbytes / 1e3 + (rows @ x[0]).view(x.shape)
 
 
-@pytest.mark.parametrize("case", RAGGED, ids=name_of)
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(("dynamic", "case"), half_of_the_pairs([None, True]))
 def test_one_graph_serves_every_shape(case, dynamic):
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(anything, backend=backend, fullgraph=True, dynamic=dynamic)
@@ -281,7 +295,11 @@ def test_opcheck_on_every_component_operator():
             for create_graph in (False, True):
                 out = tse.attention(x, x[0], x, r > 0, bias=x[0], dropout_p=0.5)
                 torch.autograd.grad(out.sum(), x, create_graph=create_graph)
+        for layout in (CSR, BSC):
+            layer = sparse_layer(SHAPE, layout, compact=True)
+            layer(x[0], torch.tensor([3, 7])).sum().backward()
     assert {function.name() for function, _ in record.calls} == component_names("CPU")
+    products = torch.ops.sparse_ext._multiply.default, torch.ops.sparse_ext._sample.default
     one_for_each_layout = {
         (
             function,
@@ -290,6 +308,7 @@ def test_opcheck_on_every_component_operator():
                 for each in arguments
                 if type(each) is list and each and type(each[0]) is int
             ][:1],
+            *[len(each) for each in arguments if type(each) is list and function in products],
         ): arguments
         for function, arguments in record.calls
     }

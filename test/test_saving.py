@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 from pathlib import Path
 
@@ -9,20 +8,9 @@ from hypothesis import given
 
 import oracle
 import torch_sparse_ext as tse
-from layers import sparse_layer
+from layers import assert_same_state, reloaded, sparse_layer
 from oracle import BSR, COMPRESSED, CSC, CSR, dense_of, stored_in
 from strategies import NUMBERS, Case, cases
-
-
-def reloaded(thing, **options):
-    file = io.BytesIO()
-    torch.save(thing, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True, **options)
-
-
-def assert_same_state(module, expected):
-    torch.testing.assert_close(module.state_dict(), expected, rtol=0, atol=0)
 
 
 @given(cases([*NUMBERS, torch.bool], [(layout, True) for layout in COMPRESSED]))
@@ -154,7 +142,8 @@ def test_loading_into_a_module_on_the_meta_device():
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [
-        ("weight.format", lambda t: t + torch.tensor([1, 0, 0, 0, 0]), "format version 2.*upgrade"),
+        ("weight.format", lambda t: t + torch.tensor([2, 0, 0, 0, 0]), "format version 3.*upgrade"),
+        ("weight.format", lambda t: t + torch.tensor([1, 0, 0, 0, 0]), "damaged"),
         ("weight.format", lambda t: t * 0, "damaged"),
         ("weight.format", lambda t: t[:1], "damaged"),
         ("weight.format", lambda t: t.float(), "damaged"),

@@ -8,7 +8,8 @@ import torch
 import oracle
 import torch_sparse_ext as tse
 from calls import as_leaf, convert
-from oracle import BLOCKED, COMPRESSED, COO, CSR
+from layers import sparse_layer
+from oracle import BLOCKED, BSR, COMPRESSED, COO, CSR
 from strategies import Case, every_kind, name_of
 
 SHAPE = (3, 32, 32)
@@ -88,7 +89,17 @@ def arrays(case):
     return forward_and_backward(function, leaf, x)
 
 
-without_waits = {"triplets": triplets}
+def experts(layout, compact):
+    layer, offs = sparse_layer(SHAPE, layout, compact=compact), torch.tensor([2, 2, 9])
+    x = torch.randn(9, 32, requires_grad=True)
+    return forward_and_backward(lambda: layer(x, offs), x, *layer.parameters())
+
+
+without_waits = {
+    "triplets": triplets,
+    "experts": functools.partial(experts, BSR, compact=False),
+    "compact-experts": functools.partial(experts, CSR, compact=True),
+}
 for each in (Case(COO, SHAPE), Case(COO, SHAPE, coalesced=False), Case(CSR, SHAPE, ragged=True)):
     without_waits[f"reshape-{name_of(each)}"] = functools.partial(reshape, each)
 for each in COMPRESSED:

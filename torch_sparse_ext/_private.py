@@ -7,12 +7,13 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.modules import module as _every_module
+from torch.nn.utils import prune
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -132,6 +133,34 @@ def plain_child(module: torch.nn.Module, name: str, kind: type) -> Any:
 def tensors_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its parameters, and its buffers. `getattr` finds one only after a search that fails."""
     return module._parameters, module._buffers
+
+
+def carry_over(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Gives a module's replacement its hooks, but for those of pruning, and what others have noted
+    on it. torch lets no one list hooks.
+    """
+    for name, member in vars(old).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward")):
+            if name == "_forward_pre_hooks" and prune.is_pruned(old):
+                hooks = member.items()
+                member = type(member)(
+                    h for h in hooks if not isinstance(h[1], prune.BasePruningMethod)
+                )
+            vars(new)[name] = member
+        elif not hasattr(new, name) and not isinstance(member, Tensor):
+            vars(new)[name] = member
+
+
+def _without_overrides(function: Any) -> Callable[..., Any]:
+    """The body of one of torch's Python functions, whose own calls still see `__torch_function__`.
+    torch 2.11 has no `redispatch_function`.
+    """
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    del names["__name__"]  # By which Dynamo would find the original globals.
+    return FunctionType(function.__code__.replace(), names, None, function.__defaults__)
+
+
+multi_head_attention = _without_overrides(torch.nn.functional.multi_head_attention_forward)
 
 
 class Module(torch.nn.Module):

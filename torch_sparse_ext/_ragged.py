@@ -138,9 +138,7 @@ class RaggedSparse(Methods):
         return RaggedSparse._of(arrays, shape, TRANSPOSED[self.layout])
 
     def _format(self) -> Format:
-        return Format(
-            self.layout, True, self.blocksize or (1, 1), self.dense_dim, tuple(self.shape)
-        )
+        return Format.of_ragged(self.values, self.shape, self.layout)
 
     @property
     def blocksize(self) -> tuple[int, int] | None:

@@ -8,18 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._formats import LAYOUTS
+from . import _compact
+from ._formats import BLOCKED, LAYOUTS, Format
 
-VERSION = 1
+PLAIN, COMPACT = 1, 2  # The versions. Only a module's state can be compact.
 ARRAYS = ("compressed_indices", "plain_indices", "values")
 KEYS = ("format", *ARRAYS)
 
 
-def header(shape: Sequence[int], layout: torch.layout) -> list[int]:
-    return [VERSION, LAYOUTS.index(layout), *shape]
+def header(shape: Sequence[int], layout: torch.layout, version: int = PLAIN) -> list[int]:
+    return [version, LAYOUTS.index(layout), *shape]
 
 
-def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[int], torch.layout]:
+def is_compact(format: Any) -> bool:
+    """Whether a stored header, which may be damaged, says so."""
+    return (
+        isinstance(format, Tensor)
+        and not format.is_meta
+        and format.flatten()[:1].tolist() == [COMPACT]
+    )
+
+
+def arguments(
+    stored: Mapping[str, Any], newest: int = PLAIN
+) -> tuple[Tensor, Tensor, Tensor, list[int], torch.layout]:
     """The arguments for RaggedSparse, which checks the rest."""
     if not isinstance(stored, Mapping):
         raise _damaged(f"expected a dict, got {type(stored).__name__}")
@@ -29,18 +41,39 @@ def arguments(stored: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor, list[i
     if not isinstance(fields, list) or len(fields) < 2 or not all(map(_is_int64, fields)):
         raise _damaged(f"expected 'format' to be [version, layout, *shape], got {fields!r}")
     version, layout, *shape = map(int, fields)
-    if version > VERSION:
+    if version > newest:
         raise RuntimeError(
             f"this RaggedSparse was saved in format version {version}, and this torch_sparse_ext "
-            f"reads up to version {VERSION}: upgrade it"
+            f"reads up to version {newest}: upgrade it"
         )
     if version < 1 or not 1 <= layout < len(LAYOUTS):
-        raise _damaged(f"expected version 1 and a layout from 1 to 4, got {version} and {layout}")
+        raise _damaged(
+            f"expected a version from 1 on and a layout from 1 to 4, got {version} and {layout}"
+        )
     for key in ARRAYS:
         if not isinstance(stored.get(key), Tensor):
             raise _damaged(f"expected {key!r} to be a tensor, got {type(stored.get(key)).__name__}")
     compressed, plain, values = (stored[key] for key in ARRAYS)
+    if version == COMPACT:
+        plain = _unpacked(compressed, plain, values, shape, LAYOUTS[layout])
     return compressed, plain, values, shape, LAYOUTS[layout]
+
+
+def _unpacked(
+    compressed: Tensor, plain: Tensor, values: Tensor, shape: list[int], layout: torch.layout
+) -> Tensor:
+    leading = 3 if layout in BLOCKED else 1
+    if not 0 <= values.dim() - leading <= len(shape) - 2 or 0 in values.shape[1:leading]:
+        raise _damaged(f"expected values for shape {shape}, got shape {list(values.shape)}")
+    if plain.device != compressed.device:
+        raise _damaged(f"expected indices on {compressed.device}, got some on {plain.device}")
+    format = Format.of_ragged(values, shape, layout)
+    if _compact.has_short_indices(format) and not _compact.is_packed(plain):
+        raise _damaged(f"expected 'plain_indices' of uint8 in format version 2, got {plain.dtype}")
+    try:
+        return _compact.unpacked(compressed, plain, values.shape[0], format)
+    except RuntimeError as error:
+        raise _damaged(str(error)) from error
 
 
 def allow_numpy_sizes() -> None:

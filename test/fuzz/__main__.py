@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from . import components, public
+from . import components, layers, public
 
 
 def main():
@@ -24,9 +24,8 @@ def main():
         if options.verbose:
             print(seed, flush=True)
         try:
-            outcomes.update(
-                (components if seed % 4 == 0 else public).run_round(random.Random(seed))
-            )
+            kind = components if seed % 4 == 0 else layers if seed % 8 == 1 else public
+            outcomes.update(kind.run_round(random.Random(seed)))
         except Exception:
             failures += 1
             print(f"--calls 1 --seed {seed} fails:\n{traceback.format_exc()}", flush=True)

@@ -13,8 +13,15 @@ import oracle
 import torch_sparse_ext as tse
 from calls import ComponentCalls, as_leaf
 
-from . import inputs, public
+from . import inputs, layers, public
 from .outcomes import attempt
+
+
+def calls_of_a_layer(rng):
+    with ComponentCalls() as record:
+        layer, x, offs = layers.random_call(rng)
+        layer(x, offs).sum().backward()
+    return record.calls[-6:]
 
 
 def real_calls(rng):
@@ -32,7 +39,7 @@ def real_calls(rng):
 
 
 def run_round(rng):
-    for operator, sound in real_calls(rng):
+    for operator, sound in (calls_of_a_layer if rng.random() < 0.15 else real_calls)(rng):
         arguments = list(pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, sound))
         for _ in range(rng.choice([1, 1, 2])):
             place = rng.randrange(len(arguments))

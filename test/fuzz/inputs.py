@@ -77,6 +77,10 @@ def damaged_tensor(rng, tensor):
             flat[b] = flat[a].clone()
         flat[a] = torch.as_tensor(value).to(tensor.dtype)
         return tensor
+    if tensor.dtype == torch.uint8 and tensor.numel() > 0 and rng.random() < 0.75:
+        for _ in range(rng.choice([1, 2])):
+            tensor.view(-1)[rng.randrange(tensor.numel())] ^= 1 << rng.randrange(8)
+        return tensor
     dim = rng.randrange(tensor.dim()) if tensor.dim() else None
     changes = [
         lambda: tensor.to(rng.choice(DTYPES)),

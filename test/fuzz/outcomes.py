@@ -11,6 +11,7 @@ import oracle
 CLEAR = re.compile(
     r"can't allocate memory|Storage size calculation overflowed"
     r"|no tensor arguments|sparse_ext::\w+\(\) Expected a value of type"
+    r"|cannot load '|SparseLinear: expected|to have data, got a meta"
 )
 
 

@@ -1,0 +1,11 @@
+"""Importing this teaches transformers, and peft if it is installed, about sparse layers."""
+
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ImportError("torch_sparse_ext.huggingface needs transformers: pip install transformers")
+
+from . import _pretrained  # noqa: F401
+
+if find_spec("peft") is not None:
+    from . import _lora  # noqa: F401
