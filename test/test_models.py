@@ -176,6 +176,11 @@ def test_one_warning_names_the_layers_that_stay():
     assert sparse_names(model) == ["5"]
 
 
+def test_a_lazy_layer_stays_dense():
+    with pytest.warns(UserWarning, match="not all in memory"):
+        assert not sparse_names(tse.nn.sparsify(nn.Sequential(nn.LazyLinear(3))))
+
+
 def test_a_layer_with_no_zero_block_stays_dense():
     model = mlp(8, 8, 8)
     model[0].weight.data[0, 0] = 0
@@ -274,3 +279,19 @@ def test_a_mask_in_a_module_moves_and_is_saved():
     expected = tse.attention(x, x, x, tse.window_mask(9, 9, 3, blocksize=2))
     assert_close([tse.attention(x, x, x, each.mask()) for each in (model, other)], [expected] * 2)
     assert model.to("meta").mask().plain_indices.is_meta
+
+
+def test_a_mask_as_a_buffer():
+    model, other, masks = (
+        nn.Module(),
+        nn.Module(),
+        [tse.window_mask(9, 9, n, blocksize=2) for n in (3, 0)],
+    )
+    for module, mask in zip((model, other), masks, strict=True):
+        module.register_buffer("mask", mask)
+    other.load_state_dict(reloaded(model.double().state_dict()))
+    assert torch.equal(other.mask.to_dense(), model.mask.to_dense())
+    assert other.mask.values is not model.mask.values
+    assert model.to("meta").mask.plain_indices.is_meta
+    with pytest.raises(TypeError, match="copy_ into a weight"):
+        sparse_layer().weight().copy_(sparse_layer().weight())

@@ -25,6 +25,7 @@ def weight_from(
     layout: torch.layout,
     blocksize: Blocksize | None,
     mask: Sparse | None = None,
+    index_dtype: torch.dtype | None = None,
 ) -> RaggedSparse:
     """A meta weight has no zeros to find, and so gets no entries."""
     shape = shape_of(name, "weight", weight)
@@ -34,7 +35,7 @@ def weight_from(
             nowhere, [], shape, dtype=weight.dtype, device="cpu", check_invariants=False
         )
         return ragged_from(name, empty, layout, blocksize).to("meta")
-    return ragged_from(name, weight.detach(), layout, blocksize, mask=mask)
+    return ragged_from(name, weight.detach(), layout, blocksize, None, mask, index_dtype)
 
 
 def _is_frozen(tensor: Tensor | None) -> bool:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from . import _private
 from ._arguments import run
+from ._attributes import Attributes
 from ._library import ops
 
 
@@ -35,41 +36,11 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return functional.linear(_called(input), _called(weight), _called(bias))
 
 
-class LikeATensor:
+class LikeATensor(Attributes):
     """For a module with `values` and a `shape`, whose call gives a RaggedSparse."""
 
-    values: Any
-    shape: torch.Size
     __call__: Callable[..., Any]
     _arguments: Callable[..., tuple[Any, ...]]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.values.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.values.is_cuda
-
-    @property
-    def is_meta(self) -> bool:
-        return self.values.is_meta
-
-    @property
-    def requires_grad(self) -> bool:
-        return self.values.requires_grad
-
-    @requires_grad.setter
-    def requires_grad(self, requires_grad: bool) -> None:
-        self.values.requires_grad_(requires_grad)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def T(self) -> Any:
@@ -79,20 +50,8 @@ class LikeATensor:
     def mT(self) -> Any:
         return self().mT
 
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def numel(self) -> int:
-        return self.shape.numel()
-
     def element_size(self) -> int:
         return self.values.element_size()
-
-    def is_floating_point(self) -> bool:
-        return self.values.is_floating_point()
 
     t = _method("t")
     transpose = _method("transpose")

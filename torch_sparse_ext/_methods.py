@@ -10,6 +10,7 @@ from torch.nn import functional
 import torch_sparse_ext as tse
 
 from ._arguments import integer, integers, is_sequence, run, wrapped_dim
+from ._attributes import Attributes
 from ._elementwise import Elementwise, Function, as_operator, serving
 from ._library import ops
 from ._protocols import Refusals, refuse
@@ -77,6 +78,9 @@ serving(torch.reshape)(lambda r, shape: r.reshape(shape))
 serving(torch.clone)(lambda r: r.clone())
 serving(torch.detach)(lambda r: r.detach())
 _function("block_diag")
+serving(torch.numel)(Attributes.numel)
+serving(torch.is_floating_point)(Attributes.is_floating_point)
+serving(torch.is_complex)(Attributes.is_complex)
 
 
 @serving(torch.diagonal)
@@ -108,10 +112,7 @@ def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
     return out if bias is None else out + bias
 
 
-class Methods(Elementwise):
-    values: Tensor
-    shape: torch.Size
-
+class Methods(Elementwise, Attributes):
     sum = _reduction("sum")
     mean = _reduction("mean")
     amax = _reduction("amax")
@@ -132,25 +133,6 @@ class Methods(Elementwise):
     mm = _product("mm", 2, 2)
     mv = _product("mv", 2, 1)
     bmm = _product("bmm", 3, 3)
-
-    @serving(torch.numel)
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[wrapped_dim("size", dim, len(self.shape))]
-
-    @serving(torch.is_floating_point)
-    def is_floating_point(self) -> bool:
-        return self.values.is_floating_point()
-
-    @serving(torch.is_complex)
-    def is_complex(self) -> bool:
-        return self.values.is_complex()
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.values.is_cuda
 
     def cpu(self: Any) -> Any:
         return self.to("cpu")

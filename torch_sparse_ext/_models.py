@@ -66,7 +66,7 @@ class Places:
 
 
 def _memory_of(parameter: nn.Parameter) -> Any:
-    has_memory = type(parameter.data) is Tensor and parameter.layout == torch.strided
+    has_memory = type(parameter) is nn.Parameter and parameter.layout == torch.strided
     return (parameter.device, (has_memory and parameter.data_ptr()) or id(parameter))
 
 
@@ -141,7 +141,8 @@ def sparsify(
         weight, mask = _counterparts.weight_and_mask(places[name])
         if filter is None and (weight if mask is None else mask).count_nonzero() == sizes[name]:
             return
-        r = weight_from("sparsify", weight, layout, blocksize, mask)
+        index_dtype = torch.int32 if sizes[name] < 2**31 else torch.int64
+        r = weight_from("sparsify", weight, layout, blocksize, mask, index_dtype)
         if filter is not None or r.values.numel() < sizes[name]:
             places.replace(name, _counterparts.sparse_counterpart(places[name], r, compact))
 

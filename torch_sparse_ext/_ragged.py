@@ -158,22 +158,6 @@ class RaggedSparse(Methods):
         return self.compressed_indices[:: format.lines].diff().long().view(format.batch_shape)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.values.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    @property
-    def requires_grad(self) -> bool:
-        return self.values.requires_grad
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def nbytes(self) -> int:
         """The bytes in the three arrays."""
         return sum(array.numel() * array.element_size() for array in self._arguments()[:3])
@@ -185,9 +169,6 @@ class RaggedSparse(Methods):
         if not torch.compiler.is_compiling() and self._followers is not None:
             transposed._follow(self._followers, not self._is_transposed)
         return transposed
-
-    def dim(self) -> int:
-        return self.ndim
 
     def to_dense(self) -> Tensor:
         return self._call("to_dense", ops._ragged.to_dense)
@@ -230,6 +211,19 @@ class RaggedSparse(Methods):
 
     def clone(self) -> "RaggedSparse":
         return self._with_indices(torch.clone, self.values.clone())
+
+    def copy_(self, other: "RaggedSparse") -> "RaggedSparse":
+        """Takes copies of all three arrays in place of its own, so that it loads as a buffer."""
+        if not isinstance(other, RaggedSparse) or other.shape != self.shape:
+            found = other.shape if isinstance(other, RaggedSparse) else type(other).__name__
+            raise RuntimeError(
+                f"sparse_ext::copy_: expected a RaggedSparse of {self.shape}, got {found}"
+            )
+        if self.requires_grad or self._followers is not None:
+            refuse("copy_ into a weight", "load_state_dict or set_pattern")
+        copy = other.detach().to(self.device, self.dtype, copy=True)
+        self._assign(copy._arguments()[:3], copy.shape, copy.layout)
+        return self
 
     def pin_memory(self) -> "RaggedSparse":
         return self._with_indices(Tensor.pin_memory, self.values.pin_memory())

@@ -126,7 +126,8 @@ class TileWork {
     std::fill_n(columns, stride_ > tile_.size() ? width * stride_ : 0, T{});
     for_each_item([&](int64_t item, int64_t first) {
       simd::arithmetic<Stored>().widen(tile_at<const Stored>(operand, item, tile_.rows.begin, 0),
-                                       array(columns, width, first).transposed(), tile_.rows.size(), width);
+                                       array(columns, width, first).transposed(), tile_.rows.size(),
+                                       width);
     });
     return columns;
   }
@@ -216,11 +217,18 @@ class TileWork {
   // columns += rows^T @ weights
   void accumulate(simd::Tile<const T> rows, const T* weights, int64_t width, T* columns) const {
     using Product = simd::DenseProduct<T>;
-    simd::arithmetic<T>().multiply_dense(
-        is_by_queries_ ? Product{{weights, keys_, 1}, rows.data, rows.row_stride, columns, width,
-                                 stride_, width, keys_, /*adds=*/true}
-                       : Product{rows.transposed(), weights, stride_, columns, stride_, width,
-                                 stride_, keys_, /*adds=*/true});
+    simd::arithmetic<T>().multiply_dense(is_by_queries_ ? Product{{weights, keys_, 1},
+                                                                  rows.data,
+                                                                  rows.row_stride,
+                                                                  columns,
+                                                                  width,
+                                                                  stride_,
+                                                                  width,
+                                                                  keys_,
+                                                                  /*adds=*/true}
+                                                        : Product{rows.transposed(), weights,
+                                                                  stride_, columns, stride_, width,
+                                                                  stride_, keys_, /*adds=*/true});
   }
 
   // Calls f(place in the scores, offset in `matrices`) for each of the chunk's pairs.

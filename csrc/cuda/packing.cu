@@ -34,7 +34,7 @@ __global__ void list_bits(const uint64_t* bitmap, const __grid_constant__ Compre
     int64_t next = entries.begin;
 #pragma unroll 4
     for (int64_t half = 0; half < 2 * words; ++half) {
-      const unsigned bits = __ldg(halves + half);
+      const unsigned bits = halves[half];
       const int64_t entry = next + warp.bits_before(bits);
       if (warp.has_bit(bits) && entry < entries.end) {
         out.plain.set(entry, half * kWarp + warp.lane());
