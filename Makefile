@@ -28,9 +28,10 @@ build: $(ENVIRONMENT)
 	@$(PYTHON) setup.py --quiet build_ext --inplace | \
 		sed -uE '/^ninja: no work/d; s|^(\[[0-9/]+\]) .* -c [^ ]*/(csrc/[^ ]+) -o .*|\1 \2|'
 
+INSTALL ?= .venv/bin/pip install --quiet --no-compile
 .venv/installed: requirements-dev.txt
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet --no-compile -r $<
+	$(INSTALL) -r $<
 	touch $@
 
 emulation: $(ENVIRONMENT)

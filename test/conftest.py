@@ -16,7 +16,7 @@ COMMON = {
     "suppress_health_check": list(HealthCheck),
 }
 settings.register_profile("brief", max_examples=20, **COMMON)
-settings.register_profile("usual", max_examples=120, **COMMON)
+settings.register_profile("usual", max_examples=75, **COMMON)
 settings.register_profile("thorough", max_examples=3000, **COMMON)
 settings.load_profile("usual")
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -77,7 +78,6 @@ def test_the_lesser_instruction_sets(capability):
     assert f"instruction set: {INSTRUCTION_SETS[capability]}" in result.stdout
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -89,14 +89,12 @@ def test_the_lesser_instruction_sets(capability):
     ],
 )
 def test_import_checks_the_build_before_loading_it(tmp_path, changes, message):
-    copy = shutil.copytree(
-        PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("_C.so", "_build.json")
-    )
+    loader = shutil.copy(PACKAGE / "_library.py", tmp_path)
     if changes is not None:
-        (copy / "_build.json").write_text(json.dumps(tse.build_info() | changes))
-    result = python("-c", "import torch_sparse_ext", cwd=tmp_path)
-    assert message in result.stderr
-    assert "pip install --no-build-isolation" in result.stderr
+        (tmp_path / "_build.json").write_text(json.dumps(tse.build_info() | changes))
+    with pytest.raises(ImportError, match="pip install --no-build-isolation") as error:
+        runpy.run_path(loader)
+    assert message in str(error.value)
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="torch is not a CUDA build")

@@ -72,22 +72,24 @@ def assert_same_as_eager(compiled, function, case):
     )
 
 
-def half_of_the_pairs(choices):
-    """With each layout. Every choice meets blocks and elements, by rows and by columns."""
+def some_pairs(choices, every):
+    """Each choice with the layouts. Compiling is slow, so the usual run takes a share of them."""
+    layouts = [RAGGED[0], RAGGED[1], RAGGED[3], RAGGED[2]]  # Two apart differ in every way.
+    step = every // 2
     return [
         pytest.param(
             choice,
             case,
-            marks=[when_thorough] * ((i + (j in (1, 2))) % 2),
+            marks=[when_thorough] * bool((j - i * step) % every),
             id=f"{i}-{name_of(case)}",
         )
         for i, choice in enumerate(choices)
-        for j, case in enumerate(RAGGED)
+        for j, case in enumerate(layouts)
     ]
 
 
 @pytest.mark.parametrize(
-    ("function", "case"), half_of_the_pairs([attention, shapes, conversions, triplets, batches])
+    ("function", "case"), some_pairs([attention, shapes, conversions, triplets, batches], every=2)
 )
 def test_one_graph_serves_every_nse(function, case):
     backend = CompileCounterWithBackend("aot_eager")
@@ -168,7 +170,7 @@ def anything(r, x):
     ) * r.nbytes / 1e3 + (rows @ x[0]).view(x.shape)
 
 
-@pytest.mark.parametrize(("dynamic", "case"), half_of_the_pairs([None, True]))
+@pytest.mark.parametrize(("dynamic", "case"), some_pairs([None, True], every=4))
 def test_one_graph_serves_every_shape(case, dynamic):
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(anything, backend=backend, fullgraph=True, dynamic=dynamic)
