@@ -30,6 +30,7 @@ def run(monkeypatch, capsys):
     [
         ("demo", "reshape and backward match dense"),
         ("pruned_experts --features 64 --steps 3", "and reloaded"),
+        ("prune_and_regrow --features 48 --steps 300", "regrowing beats the fixed pattern"),
         ("attention --tokens 150", "decoding matches dense attention"),
         ("graph_network --graphs 20 --epochs 1", "GAT: "),
         ("finite_elements --side 10", "the fitted conductivity is 5.000"),
@@ -38,6 +39,17 @@ def run(monkeypatch, capsys):
 )
 def test_example(run, command, verdict):
     assert verdict in run(*command.split())
+
+
+def test_the_language_model(run, tmp_path):
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(9)}, "w0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="w3")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    for each in (tokenizer, transformers.LlamaForCausalLM(config)):
+        each.save_pretrained(tmp_path)
+    assert run("language_model", "--model", tmp_path, "--tokens", 3).count("the same output") == 2
 
 
 @pytest.fixture
