@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     gpu_rows,
     layer_rows,
     measure,
+    model_rows,
     reports,
     solver_rows,
 )
@@ -35,6 +36,7 @@ parser.add_argument("--tables", nargs="+", choices=(*TABLES, "all"), default=TAB
 parser.add_argument(
     "--gpu-rows", action="store_true", help="only those made for a GPU, on any device"
 )
+parser.add_argument("--targets", action="store_true", help="show what each row aims at")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="a folder with dlmc/")
 parser.add_argument("--plots", type=Path, help="a folder to draw the plots in")
@@ -63,13 +65,13 @@ else:
     print(f"torch {torch.__version__}, {threads} threads, {vectors}, FMA peak {peak:.0f} GFLOP/s")
 
 if "peers" in tables:
-    ratios = reports.against_peers(rows, setting, options.rounds)
+    ratios = reports.against_peers(rows, setting, options.rounds, options.targets)
     if options.plots:
         plots.draw_ratios(ratios, options.plots / "ratios.png")
 if "overhead" in tables:
     reports.overhead(setting)
 if "scaling" in tables:
-    reports.scaling(rows, setting, options.rounds)
+    reports.scaling(rows, setting, options.rounds, options.targets)
 if "sweep" in tables:
     maps = sweep(setting, options.rounds)
     if options.plots:

@@ -41,7 +41,7 @@ def lengths(setting, rounds):
     for tokens in LENGTHS:
         torch.manual_seed(0)
         found = contenders(setting, tokens)
-        times = measure.medians(found, setting.device, max(rounds * LENGTHS[0] // tokens, 1))
+        times = measure.medians(found, setting.device, max(rounds * LENGTHS[0] // tokens, 3))
         for name, contender in found.items():
             peak, out = measure.peak_memory(contender, setting.device)
             curves.setdefault(name, {})[tokens] = times[name], peak / 2**20

@@ -8,9 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_sparse_ext as tse
-from examples import pruned_experts
 
-from . import inputs
+from . import experts, inputs
 from .structure_rows import BSR, CSR, as_scipy, entries
 from .workload import Contender, Workload, row
 
@@ -201,18 +200,18 @@ def graph_product(setting, width, index_dtype=torch.int64):
 
 @row("training step, 90% block sparsity", 4, memory_bound=None)
 def training_step(setting):
-    """The layer of examples/pruned_experts.py: forward, loss, backward and Adam."""
-    experts, tokens, features = 8 * setting.scale, 256, 1024
-    weight = pruned_experts.pruned_weights(experts, features, features, 0.85, 0.95)
+    """Forward, loss, backward and Adam."""
+    count, tokens, features = 8 * setting.scale, 256, 1024
+    weight = experts.pruned_weights(count, features, features, 0.85, 0.95)
     weight = weight.to(setting.device, setting.dtype)
-    x = inputs.randn(setting, experts, tokens, features).requires_grad_()
-    target = inputs.randn(setting, experts, tokens, features)
-    sparse, masked = pruned_experts.layers_of(weight)
+    x = inputs.randn(setting, count, tokens, features).requires_grad_()
+    target = inputs.randn(setting, count, tokens, features)
+    sparse, masked = experts.layers_of(weight)
 
     def contender(layer):
         optimizer = torch.optim.Adam(layer.parameters(), lr=1e-4)
         return Contender(
-            lambda: pruned_experts.step(layer, optimizer, x.detach().requires_grad_(), target)
+            lambda: experts.step(layer, optimizer, x.detach().requires_grad_(), target)
         )
 
     flops = 6 * sparse.weight.values.numel() * tokens

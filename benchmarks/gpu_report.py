@@ -122,7 +122,7 @@ def stages_for(is_rehearsal):
         for tool in (["memcheck"] if is_rehearsal else ["memcheck", "racecheck"])
         for file, selection in SANITIZED_TESTS
     ]
-    benchmark = [sys.executable, "-m", "benchmarks", "--tables=peers", "--rounds=5"]
+    benchmark = [sys.executable, "-m", "benchmarks", "--tables=peers", "--targets", "--rounds=5"]
     benchmark += ["--device=cpu" if is_rehearsal else "--device=cuda"]
     selections = [
         ["--dtype=bfloat16", "--gpu-rows", "product", "softmax"],

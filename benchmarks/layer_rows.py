@@ -26,9 +26,11 @@ def pruned(shape, sparsity, block, dtype, device):
     return weight.to(device, dtype), torch.randn(shape[0]).to(device, dtype)
 
 
-def sparse_layer(weight, bias, block):
+def sparse_layer(weight, bias, block, compact=False):
     layout, blocksize = (CSR, None) if block == (1, 1) else (BSR, block)
-    return tse.nn.SparseLinear.from_dense(weight, bias, layout=layout, blocksize=blocksize)
+    return tse.nn.SparseLinear.from_dense(
+        weight, bias, layout=layout, blocksize=blocksize, compact=compact
+    )
 
 
 def dense_forms(weight, bias, tokens):
@@ -66,6 +68,7 @@ def layer_workload(setting, shape, tokens, sparsity, block=(1, 1), dtype=None):
     x = torch.randn(tokens, shape[1]).to(setting.device, dtype)
 
     ours = [sparse_layer(weight, bias, block) for _ in range(count)]
+    compact = [sparse_layer(weight, bias, block, compact=True) for _ in ours]
     dense = [dense_forms(weight.clone(), bias, tokens) for _ in range(count * setting.with_peers)]
     peers = {name: in_turn([each[name] for each in dense], x) for name in next(iter(dense), {})}
     first_call = Contender(
@@ -80,7 +83,7 @@ def layer_workload(setting, shape, tokens, sparsity, block=(1, 1), dtype=None):
     return Workload(
         in_turn(ours, x),
         peers,
-        beside={"first call": first_call},
+        beside={"first call": first_call, "compact": in_turn(compact, x)},
         note=f"{count} layers" * (count > 1),
         **size,
     )

@@ -46,11 +46,11 @@ def draw_lengths(curves, path):
 
 
 def draw_ratios(ratios, path):
-    figure, axes = plt.subplots(figsize=(7.5, len(ratios) / 4), layout="constrained")
-    measured, targets = zip(*ratios.values(), strict=True)
-    axes.barh(list(ratios), measured, label="measured")
-    axes.scatter(targets, list(ratios), color="black", marker="|", s=150, label="target")
-    axes.set(xlabel="times faster than the fastest peer")
+    figure, axes = plt.subplots(figsize=(8, len(ratios) / 4), layout="constrained")
+    axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1)
+    axes.axvline(1, color="black")
+    axes.set(xlabel="times faster than the fastest peer", xscale="log", ymargin=0.005)
+    axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+    axes.set_xticks([], minor=True)
     axes.invert_yaxis()
-    axes.legend()
     figure.savefig(path, dpi=100)

@@ -64,10 +64,10 @@ def limit_of(workload, result, ms, setting):
     return f"{workload.flops / peak / 1e6:.2f} ms ({rate / peak:.0%} of peak)"
 
 
-def against_peers(rows, setting, rounds):
-    """Returns each row's ratio and target."""
+def against_peers(rows, setting, rounds, with_targets):
+    """Returns each row's ratio."""
     unit, per_ms = setting.unit
-    print_header("row", f"ours ({unit})", f"peers ({unit})", "ratio", "target", "limit", "notes")
+    print_header("row", f"ours ({unit})", f"peers ({unit})", "ratio", "limit", "notes")
     ratios = {}
     for row in rows:
         workload = build(row, setting)
@@ -77,14 +77,14 @@ def against_peers(rows, setting, rounds):
         times |= measure.medians(workload.beside, setting.device, rounds)
         ranked = sorted(peers, key=times.get)
         ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
-        ratios[row.name] = ratio, row.target
+        ratios[row.name] = ratio
+        target = f" ({'short of' if ratio < row.target else 'meets'} {row.target:g})"
         notes += [f"{name} {times[name] * per_ms:.2f} {unit}" for name in workload.beside]
         print_line(
             row.name,
             f"{times['ours'] * per_ms:.2f}",
             "; ".join(f"{name} {times[name] * per_ms:.2f}" for name in ranked),
-            f"{ratio:.{1 if ratio >= 3 else 2}f}" + (" (short)" if ratio < row.target else ""),
-            f"{row.target:g}",
+            f"{ratio:.{1 if ratio >= 3 else 2}f}" + target * with_targets,
             limit_of(workload, result, times["ours"], setting),
             "; ".join(filter(None, [*notes, workload.note])),
         )
@@ -103,7 +103,7 @@ def plain_copy(setting):
     return Workload(Contender(inputs.randn(setting, 3_000_000 * setting.scale).clone))
 
 
-def scaling(rows, setting, rounds):
+def scaling(rows, setting, rounds, with_targets):
     """Ours alone: threads, bfloat16, ten times the size, and peak memory over the result's."""
     print_header(
         "row",
@@ -113,7 +113,7 @@ def scaling(rows, setting, rounds):
         "10x size: time",
         "memory",
         "10x size: memory",
-        "bound",
+        *["bound"] * with_targets,
     )
     setting = replace(setting, with_peers=False)
 
@@ -139,7 +139,7 @@ def scaling(rows, setting, rounds):
             f"{times['large'] / times['two']:.1f}x",
             memory(usual),
             memory(large),
-            f"{row.memory_bound:g}x" if row.memory_bound else "",
+            *[f"{row.memory_bound:g}x" if row.memory_bound else ""] * with_targets,
         )
     torch.set_num_threads(threads)
 

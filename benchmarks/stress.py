@@ -3,8 +3,8 @@
 import torch
 
 import torch_sparse_ext as tse
-from examples import pruned_experts
 
+from . import experts
 from .measure import process_bytes
 from .structure_rows import BSC, BSR, CSC, CSR
 
@@ -27,13 +27,13 @@ def more_than_2_to_the_31_elements():
 
 
 def many_training_steps(steps=10_000):
-    layer, _ = pruned_experts.layers_of(pruned_experts.pruned_weights(8, 128, 128, 0.5, 0.95))
+    layer, _ = experts.layers_of(experts.pruned_weights(8, 128, 128, 0.5, 0.95))
     optimizer = torch.optim.Adam(layer.parameters())
     readings = []
     for step in range(1, steps + 1):
         x, target = torch.randn(2, 8, 32, 128)
         mixing = tse.to_ragged(torch.randn(8, 32, 32).relu(), CSC)  # A new pattern every step.
-        pruned_experts.step(layer, optimizer, mixing @ x.requires_grad_(), target)
+        experts.step(layer, optimizer, mixing @ x.requires_grad_(), target)
         if step % (steps // 10) == 0:
             readings.append(process_bytes("VmRSS") / 2**20)
     print(f"resident MB over {steps:,} training steps:", *(f"{each:.1f}" for each in readings))
