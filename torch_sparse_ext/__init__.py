@@ -33,7 +33,7 @@ from ._scipy import *  # noqa: F403
 from ._shapes import *  # noqa: F403
 from ._softmax import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["RaggedSparse", "build_info", "nn"]
 __all__ += _arithmetic.__all__
