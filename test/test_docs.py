@@ -29,7 +29,7 @@ def blocks(page):
 def test_samples(page):
     assert {language for language, _ in blocks(page)} <= {"pycon", "sh"}
     source = "\n".join(code for language, code in blocks(page) if language == "pycon")
-    for optional in re.findall(r"(?:import|from) (scipy|matplotlib)", source):
+    for optional in re.findall(r"(?:import|from|,) (scipy|matplotlib|transformers|peft)\b", source):
         pytest.importorskip(optional)
     names = {} if page.name == "README.md" else {"math": math, "torch": torch, "tse": tse}
     samples = doctest.DocTestParser().get_doctest(source, names, page.name, str(page), 0)
