@@ -3,14 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.nn import functional
 
 from . import _private
-from ._arguments import run
 from ._attributes import Attributes
-from ._library import ops
+from ._methods import linear
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -27,13 +24,7 @@ def _called(argument: Any) -> Any:
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if (
-        isinstance(weight, LikeATensor)
-        and isinstance(input, Tensor)
-        and input.layout == torch.strided
-    ):
-        return run("linear", ops._ragged.linear, *weight._arguments(), input, bias)
-    return functional.linear(_called(input), _called(weight), _called(bias))
+    return linear(_called(input), weight, _called(bias))
 
 
 class LikeATensor(Attributes):

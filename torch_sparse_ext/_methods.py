@@ -13,7 +13,7 @@ from ._arguments import integer, integers, is_sequence, run, wrapped_dim
 from ._attributes import Attributes
 from ._elementwise import Elementwise, Function, as_operator, serving
 from ._library import ops
-from ._protocols import Refusals, refuse
+from ._protocols import refuse
 
 _NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # torch takes them too.
 
@@ -105,8 +105,9 @@ def _diag(r: Any, diagonal: int = 0) -> Tensor:
 
 
 @serving(functional.linear)
-def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
-    if isinstance(weight, Refusals) and isinstance(input, Tensor) and input.layout == torch.strided:
+def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
+    """`weight` may be a SparseWeight, whose indices then stay packed."""
+    if isinstance(weight, Attributes) and isinstance(input, Tensor) and input.layout == torch.strided:
         return run("linear", ops._ragged.linear, *weight._arguments(), input, bias)  # type: ignore[attr-defined]
     out = tse.matmul(input, weight.mT if weight.dim() > 1 else weight)
     return out if bias is None else out + bias

@@ -3,8 +3,8 @@
 // run along the other side.
 #pragma once
 
+#include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
-#include "cpu/simd/sample.h"
 
 namespace sparse_ext::cpu::simd {
 namespace {

@@ -7,9 +7,11 @@
 #include "cpu/simd/copy.h"
 #include "cpu/simd/dots.h"
 #include "cpu/simd/extremes.h"
+#include "cpu/simd/indices.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/sample.h"
+#include "cpu/simd/sample_panel.h"
 
 namespace sparse_ext::cpu::simd {
 namespace {

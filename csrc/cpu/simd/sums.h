@@ -63,5 +63,30 @@ struct Sums {
   }
 };
 
+template <int kStep, int kHalf>
+constexpr int folded_lane(int lane) {
+  return (lane & ~kStep) + kHalf * kStep + ((lane & kStep) != 0 ? kLanes<float> : 0);
+}
+
+// Adds lanes that are kStep apart. Those with that bit clear then hold a's sums, and the others
+// b's.
+template <int kStep>
+SPARSE_HD Vec<float> fold(Vec<float> a, Vec<float> b) {
+  const auto lanes = std::make_integer_sequence<int, kLanes<float>>{};
+  return shuffle<folded_lane<kStep, 0>>(a, b, lanes) + shuffle<folded_lane<kStep, 1>>(a, b, lanes);
+}
+
+// The sum over the lanes of each.
+SPARSE_HD Short<float> sums_of_four(const Vec<float> (&v)[4]) {
+  const Vec<float> folded = fold<2>(fold<1>(v[0], v[1]), fold<1>(v[2], v[3]));
+  Short<float> parts[kLanes<float> / 4];
+  std::memcpy(parts, &folded, sizeof(folded));
+  SPARSE_UNROLL
+  for (int i = 1; i < kLanes<float> / 4; ++i) {
+    parts[0] += parts[i];
+  }
+  return parts[0];
+}
+
 }  // namespace
 }  // namespace sparse_ext::cpu::simd
