@@ -41,14 +41,25 @@ inline void copy_runs(const char* from, const IndexMap& runs, int64_t run_bytes,
 
 using Shorts = VectorOf<uint16_t, kLanes<float>>::type;
 
+// The compiler's own conversion goes by halves, in four instructions.
+SPARSE_HD Vec<uint32_t> load_widened(const uint16_t* from) {
+  Shorts shorts;
+  std::memcpy(&shorts, from, sizeof(shorts));
+#if SPARSE_VECTOR_BYTES == 64
+  return (Vec<uint32_t>)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)shorts);
+#elif SPARSE_VECTOR_BYTES == 32
+  return (Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)shorts);
+#else
+  return __builtin_convertvector(shorts, Vec<uint32_t>);
+#endif
+}
+
 template <class T, class Stored>
 SPARSE_HD Vec<T> load_as(const Stored* from) {
   if constexpr (std::is_same_v<Stored, T>) {
     return load(from);
   } else if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
-    Shorts shorts;
-    std::memcpy(&shorts, from, sizeof(shorts));
-    return (Vec<float>)(__builtin_convertvector(shorts, Vec<uint32_t>) << 16);
+    return (Vec<float>)(load_widened(reinterpret_cast<const uint16_t*>(from)) << 16);
   } else {
 #if SPARSE_VECTOR_BYTES == 64
     return _mm512_maskz_cvtph_ps(0xffff,
