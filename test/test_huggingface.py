@@ -173,3 +173,11 @@ def test_lora_trains_and_merges(transformers, name, tmp_path):
     merged.save_pretrained(tmp_path / "merged")
     for each in (merged, type(merged).from_pretrained(tmp_path / "merged")):
         assert_close(run(each).logits, pair[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}], ids=str)
+def test_lora_that_reads_the_weight_names_the_remedy(transformers, options):
+    peft = pytest.importorskip("peft")
+    _, sparse = dense_and_sparse(transformers, "Llama")
+    with pytest.raises(ValueError, match="densify"):
+        peft.get_peft_model(copy.deepcopy(sparse), peft.LoraConfig(r=2, **options))

@@ -107,7 +107,11 @@ def _diag(r: Any, diagonal: int = 0) -> Tensor:
 @serving(functional.linear)
 def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
     """`weight` may be a SparseWeight, whose indices then stay packed."""
-    if isinstance(weight, Attributes) and isinstance(input, Tensor) and input.layout == torch.strided:
+    if (
+        isinstance(weight, Attributes)
+        and isinstance(input, Tensor)
+        and input.layout == torch.strided
+    ):
         return run("linear", ops._ragged.linear, *weight._arguments(), input, bias)  # type: ignore[attr-defined]
     out = tse.matmul(input, weight.mT if weight.dim() > 1 else weight)
     return out if bias is None else out + bias

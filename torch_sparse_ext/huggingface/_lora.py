@@ -20,7 +20,15 @@ class SparseLora(lora.Linear):
             raise ValueError(
                 f"LoRA expected a sparse layer of one matrix, got {list(base_layer.weight.shape)}"
             )
-        super().__init__(base_layer, *arguments, **options)
+        try:
+            super().__init__(base_layer, *arguments, **options)
+        except (AttributeError, TypeError) as error:
+            if "SparseWeight" not in str(error):
+                raise
+            raise ValueError(
+                "this kind of LoRA reads the base weight as a dense tensor; call "
+                "torch_sparse_ext.nn.densify on the model first"
+            ) from error
         self.fan_in_fan_out = False
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
