@@ -104,6 +104,22 @@ def test_tiles(device, dtype, queries, keys, blocksize, width, is_causal):
     check(q.view(2, queries, width), k, v, mask, is_causal=is_causal)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("stored", ["by rows", "by columns", "as any byte"])
+@pytest.mark.parametrize(("heads", "blocksize"), [(1, (40, 75)), (3, (10, 30)), (2, (1, 50))])
+def test_partly_visible_blocks(heads, blocksize, stored, is_causal):
+    q, (k, v) = torch.randn(heads, 80, 8), torch.randn(2, 1, 150, 8)
+    mask = tse.to_ragged(torch.rand(80, 150) < 0.5, BSR, blocksize)
+    expected = reference(q, k, v, mask.to_dense(), is_causal=is_causal)
+    flags = {
+        "by rows": mask.values,
+        "by columns": mask.values.mT.contiguous().mT,
+        "as any byte": (mask.values * torch.randint(1, 256, mask.values.shape)).byte(),
+    }[stored]
+    out = tse.attention(q, k, v, mask.with_values(flags.view(torch.bool)), is_causal=is_causal)
+    assert_close(out, expected.float())
+
+
 def test_wide_heads_and_a_bias_of_more_precision(device):
     q, k, v = torch.randn(3, 6, 150).bfloat16()
     check(q, k, v, mask_for((), 6, 6, (2, 2)), bias=torch.randn(6, 6))

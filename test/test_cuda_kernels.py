@@ -134,6 +134,14 @@ def test_general_tiles_of_every_dtype(device, dtype):
     check_every_order(uneven_blocks((8, 9), dtype), 5)
 
 
+@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+@pytest.mark.parametrize("depth", [19, 32])
+def test_masked_products_of_single_elements_in_every_dtype(device, dtype, depth):
+    mask = with_lengths([5, 0, 1, 4, 3, 0, 9, 2], dtype, width=11)
+    x, y = (random_values((2, size, depth), dtype) for size in (4, 11))
+    check_masked_matmul(x, y.mT, mask)
+
+
 def test_code_for_turing_takes_the_general_tiles(emulation):
     emulation.emulation_set_architecture(75)
     try:

@@ -66,6 +66,8 @@ SPARSE_HD constexpr int64_t round_up(int64_t n, int64_t multiple) {
 
 constexpr int kToL1 = 3;
 constexpr int kToL2 = 2;
+constexpr int kPassingThrough = 0;   // Such a line is the first to leave,
+constexpr int kPassingAhead = 1024;  // and so is asked for only this many bytes ahead.
 
 // On the host. Any address may be asked for, so the sum is not pointer arithmetic.
 template <int kCache = kToL1>

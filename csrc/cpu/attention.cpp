@@ -81,12 +81,7 @@ class Forward {
         sums[i] = sums[i] == 0 ? 0 : 1 / sums[i];
       }
     });
-    const auto results = work_.array(sums + stride, task_.value_depth);
-    for (int64_t row = 0; row < task_.value_depth; ++row) {
-      for (int64_t i = 0; i < stride; ++i) {
-        results.data[row * results.row_stride + i * results.column_stride] *= sums[i];
-      }
-    }
+    work_.scale_columns(sums + stride, task_.value_depth, sums);
     work_.store_columns(sums + stride, task_.value_depth);
   }
 

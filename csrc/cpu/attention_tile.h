@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <limits>
 
 #include "core/attention.h"
@@ -89,9 +90,8 @@ class TileWork {
     stride_ = stride_for(tile.size());
     is_by_queries_ = are_few(tile.size());
     load_columns(task_.q, task_.depth, queries_);
-    for (int64_t i = 0; i < task_.depth * stride_; ++i) {
-      queries_.data()[i] *= static_cast<T>(task_.scale);
-    }
+    simd::arithmetic<T>().scale_or_fill(queries_.data(), task_.depth * stride_,
+                                        static_cast<T>(task_.scale), nullptr, T{});
   }
 
   int64_t stride() const { return stride_; }
@@ -282,6 +282,17 @@ class TileWork {
     return factors_.data();
   }
 
+  // Multiplies each query's column by its factor.
+  void scale_columns(T* __restrict columns, int64_t height, const T* factors) const {
+    for (int64_t query = 0; is_by_queries_ && query < stride_; ++query) {
+      simd::arithmetic<T>().scale_or_fill(columns + query * height, height, factors[query], nullptr,
+                                          T{});
+    }
+    for (int64_t row = 0; !is_by_queries_ && row < height; ++row, columns += stride_) {
+      std::transform(columns, columns + stride_, factors, columns, std::multiplies<>());
+    }
+  }
+
   void scale_pairs(T* pairs, const T* factors) const {
     for (int64_t i = 0; factors != nullptr && i < keys_ * stride_; ++i) {
       pairs[i] *= factors[i];
@@ -318,21 +329,41 @@ class TileWork {
     return least != 0;
   }
 
+  // A bit for each of up to 32 flags.
+  static uint32_t bits_of(const uint8_t* flags, int64_t stride, int64_t count) {
+    constexpr uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f;
+    constexpr uint64_t kTopBitsToTopByte = 0x0002040810204081;
+    uint64_t bits = 0;
+    int64_t i = 0;
+    for (; stride == 1 && i + 8 <= count; i += 8) {
+      uint64_t bytes = 0;
+      std::memcpy(&bytes, flags + i, sizeof(bytes));
+      const uint64_t nonzero = (((bytes & kLowBits) + kLowBits) | bytes) & ~kLowBits;
+      bits |= nonzero * kTopBitsToTopByte >> 56 << i;
+    }
+    for (; i < count; ++i) {
+      bits |= uint64_t{flags[i * stride] != 0} << i;
+    }
+    return bits;
+  }
+
   void hide(const Run& run) const {
-    const uint8_t* flags = flags_of(run);
+    constexpr int64_t kWordKeys = 32;
+    const int64_t* strides = task_.keep_strides;
     const int64_t rows = tile_.rows.size();
-    const int64_t row_stride = task_.keep_strides[1];
-    const auto all = array(scores(), keys_);
-    for (int64_t key = run.keys.begin; key < run.keys.end; ++key, flags += task_.keep_strides[2]) {
-      const int64_t too_early = task_.is_causal ? key - tile_.rows.begin : 0;
-      T* own = all.data + (run.first + key - run.keys.begin) * all.row_stride;
-      for (int64_t item = 0; item < tile_.items.size(); ++item) {
-        for (int64_t row = 0; row < rows; ++row, own += all.column_stride) {
-          const T choices[2] = {-kInfinity, *own};
-          *own = choices[static_cast<int>(flags[row * row_stride] != 0) &
-                         static_cast<int>(row >= too_early)];
-        }
+    for (int64_t first = 0; first < run.keys.size(); first += kWordKeys) {
+      const uint8_t* flags = flags_of(run) + first * strides[2];
+      const int64_t count = smaller(kWordKeys, run.keys.size() - first);
+      const int64_t reach = task_.is_causal ? tile_.rows.begin + 1 - run.keys.begin - first : count;
+      uint32_t visible[kMostQueries];
+      for (int64_t i = 0; i < tile_.size(); ++i) {
+        visible[i] = i < rows
+                         ? bits_of(flags + i * strides[1], strides[2], smaller(count, reach + i))
+                         : visible[i - rows];
       }
+      auto own = array(scores(), keys_);
+      own.data += (run.first + first) * own.row_stride;
+      simd::arithmetic<T>().hide_scores(own, count, tile_.size(), visible);
     }
   }
 

@@ -33,6 +33,15 @@ size_t last_cache_bytes() {
   return bytes;
 }
 
+// They could not stay in cache until the next call in any case. It is known to pay only on an EPYC.
+bool should_pass_through([[maybe_unused]] size_t bytes) {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && bytes > last_cache_bytes() / 4 * 3;
+#else
+  return false;
+#endif
+}
+
 // The block comes from plain malloc, which then reuses freed ones as it does for torch's tensors.
 // Its address is kept just before the data.
 void* allocate_aligned(size_t bytes) {

@@ -129,6 +129,8 @@ void parallel_lines(const Compressed& pattern, double weight, const F& f) {
 
 // Of the largest cache, or more than any has if that is unknown.
 size_t last_cache_bytes();
+// Whether to read so many bytes with kPassingThrough, which spares a table that they index.
+bool should_pass_through(size_t bytes);
 
 // From this size on, memory is aligned to huge pages and asks for them: first touch of small pages
 // costs several times more than most kernels.

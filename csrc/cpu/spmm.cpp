@@ -33,7 +33,11 @@ class Multiplier {
         batch_(task.matrix.count),
         values_(task.values),
         order_(task.order),
-        dense_(task.dense) {
+        dense_(task.dense),
+        passes_through_(
+            should_pass_through(pattern_.nse * (sizeof(Stored) + (task.short_plain != nullptr ? 2
+                                                                  : pattern_.plain.wide       ? 8
+                                                                                        : 4)))) {
     choose_panels();
     if (order_.data != nullptr && (area_ > 1 ? kWidens : panels_ > 1)) {
       prepare_all_values();
@@ -232,7 +236,8 @@ class Multiplier {
             .dense_stride = packs_panels_ ? panel_stride_ : dense_.row_stride,
             .columns = columns,
             .out = nullptr,
-            .out_stride = panel_stride_};
+            .out_stride = panel_stride_,
+            .passes_through = passes_through_};
   }
 
   const T* packed_panel(int64_t batch, int64_t column, int64_t columns, Worker& worker) const {
@@ -379,6 +384,7 @@ class Multiplier {
   Matrices values_;  // Of T if they are all prepared, else of Stored.
   IndexArray order_;
   Matrices dense_;  // Of Stored if panels are packed, else of T.
+  bool passes_through_;
   Scratch<T> prepared_values_;
   Scratch<T> packed_dense_;
   bool packs_panels_ = false;

@@ -16,18 +16,32 @@ void add_rows(const GroupSums& task, const Index* index, Range rows, double* __r
   const int64_t size = task.row_size;
   const auto groups = static_cast<uint64_t>(task.groups);
   std::fill_n(sums, task.groups * size, 0.0);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
+  const auto add = [&](int64_t row, int64_t width) {
     const int64_t group = index[row];
     if (static_cast<uint64_t>(group) >= groups) [[unlikely]] {
       SPARSE_REQUIRE(group < 0, "index must be within the size", ", but index ", group,
                      " is out of bounds for size ", task.groups);
-    } else if (size == 1) {
-      sums[group] += static_cast<double>(values[row]);
-    } else {
-      for (int64_t i = 0; i < size; ++i) {
-        sums[group * size + i] += static_cast<double>(values[row * size + i]);
-      }
+      return;
     }
+    for (int64_t i = 0; i < width; ++i) {
+      sums[group * width + i] += static_cast<double>(values[row * width + i]);
+    }
+  };
+  constexpr int64_t kStep = 8;
+  const bool passes_through = should_pass_through(task.count * (sizeof(T) + sizeof(Index)));
+  int64_t row = rows.begin;
+  for (; size == 1 && row + kStep <= rows.end; row += kStep) {
+    if (passes_through) {
+      prefetch<kPassingThrough>(index + row, kPassingAhead);
+      prefetch<kPassingThrough>(values + row, kPassingAhead);
+    }
+    SPARSE_UNROLL
+    for (int64_t i = 0; i < kStep; ++i) {
+      add(row + i, 1);
+    }
+  }
+  for (; row < rows.end; ++row) {
+    add(row, size);
   }
 }
 

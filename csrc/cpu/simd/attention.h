@@ -68,21 +68,7 @@ SPARSE_HD void multiply_four_rows(const RowDots<T>& p, int64_t first, int64_t qu
     rows[i] = p.keys.data + (first + smaller<int64_t>(i, count - 1)) * p.keys.row_stride;
   }
   Sums<T, kQueries, 4> sums;
-  const auto add = [&](int64_t k, auto lanes) __attribute__((always_inline)) {
-    SPARSE_UNROLL
-    for (int n = 0; n < 4 * kQueries; ++n) {
-      Vec<T>& sum = sums.at[n / 4][n % 4];
-      sum = multiply_add(lanes.load(p.queries + (query + n / 4) * p.depth + k),
-                         lanes.load(rows[n % 4] + k), sum);
-    }
-  };
-  int64_t k = 0;
-  for (; k + kLanes<T> <= p.depth; k += kLanes<T>) {
-    add(k, AllLanes<T>{});
-  }
-  if (k < p.depth) {
-    add(k, FirstLanes<T>(p.depth - k));
-  }
+  sums.add_dots(p.queries + query * p.depth, p.depth, rows, p.depth);
   SPARSE_UNROLL
   for (int n = 0; n < kQueries; ++n) {
     T* out = p.out + (query + n) * p.key_count + first;
@@ -123,6 +109,21 @@ void multiply_rows(const RowDots<T>& dots) {
       multiply_four_rows<1>(p, first, query);
     }
   }
+}
+
+template <class T>
+void hide_scores(Tile<T> scores, int64_t keys, int64_t queries, const uint32_t* visible) {
+  const auto hide = [=](int64_t query_stride) __attribute__((always_inline)) {
+    for (int64_t key = 0; key < keys; ++key) {
+      T* __restrict own = scores.data + key * scores.row_stride;
+      const uint32_t bit = 1U << key;
+      for (int64_t query = 0; query < queries; ++query) {
+        const T score = own[query * query_stride];
+        own[query * query_stride] = (visible[query] & bit) != 0 ? score : -kInfinity<T>;
+      }
+    }
+  };
+  scores.column_stride == 1 ? hide(1) : hide(scores.column_stride);
 }
 
 // e^x for x <= 0 or NaN. For floats it is within three units in the last place, which saves two

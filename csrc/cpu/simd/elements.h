@@ -26,7 +26,10 @@ template <class T, int kVectors, bool kIsSingle, class Plain, class Lanes>
 __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, Plain plain,
                                                  int64_t column, Lanes lanes) {
   constexpr int kParts = smaller(kWideVectors / kVectors, 4);
-  constexpr int kStep = kIsSingle ? larger(kParts, 2) : kParts;
+  // Where rows are short, the values are many of the loads, and so four come in one.
+  constexpr bool kLoadsFour =
+      kIsSingle && kParts > 1 && kVectorBytes > 16 && std::is_same_v<T, float>;
+  constexpr int kStep = kLoadsFour ? 4 : kIsSingle ? larger(kParts, 2) : kParts;
   constexpr int kLinesAhead = 2;
   const LineProduct<T> p = product;
   const int64_t depth = kIsSingle ? 1 : p.block_columns;
@@ -66,9 +69,19 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       for (; entry + kStep <= end && plain[entry + kStep - 1] < bound; entry += kStep) {
         prefetch(p.block.data, (entry - p.first_entry + lead) * depth * sizeof(T));
         prefetch_index(plain, entry + lead);
-        SPARSE_UNROLL
-        for (int step = 0; step < kStep; ++step) {
-          add(entry + step, sums[step % kParts]);
+        if constexpr (kLoadsFour) {
+          Vec<T> factors[4];
+          splat_four(p.block.data + (entry - p.first_entry), factors);
+          SPARSE_UNROLL
+          for (int step = 0; step < kStep; ++step) {
+            sums[step % kParts].add_row(
+                factors[step], in_register(dense + plain[entry + step] * p.dense_stride), lanes);
+          }
+        } else {
+          SPARSE_UNROLL
+          for (int step = 0; step < kStep; ++step) {
+            add(entry + step, sums[step % kParts]);
+          }
         }
       }
       for (; is_last && entry < end; ++entry) {
@@ -134,15 +147,24 @@ __attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
     if constexpr (std::is_floating_point_v<T>) {
       constexpr int64_t kCount = 16 / sizeof(T);
       Short<T> sums[2] = {};
-      for (; entry + 2 * kCount <= end; entry += 2 * kCount) {
-        prefetch(values + entry, kStreamAhead / 2);
-        SPARSE_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          Short<T> factors;
-          std::memcpy(&factors, values + entry + half * kCount, sizeof(factors));
-          sums[half] =
-              multiply_add(factors, gather_short(p, plain + entry + half * kCount), sums[half]);
+      const auto add = [&](Short<T> & to) __attribute__((always_inline)) {
+        Short<T> factors;
+        std::memcpy(&factors, values + entry, sizeof(factors));
+        to = multiply_add(factors, gather_short(p, plain + entry), to);
+        entry += kCount;
+      };
+      while (entry + 2 * kCount <= end) {
+        if (p.passes_through) {
+          prefetch<kPassingThrough>(values + entry, kPassingAhead);
+          prefetch<kPassingThrough>(plain + entry, kPassingAhead);
+        } else {
+          prefetch(values + entry, kStreamAhead / 2);
         }
+        add(sums[0]);
+        add(sums[1]);
+      }
+      if (kCount == 4 && entry + kCount <= end) {
+        add(sums[0]);
       }
       sums[0] += sums[1];
       sum = sums[0][0] + sums[0][kCount / 2];

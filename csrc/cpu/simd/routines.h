@@ -44,7 +44,8 @@ struct LineProduct {
   int64_t columns;
   T* out;  // The first row of line `begin`.
   int64_t out_stride;
-  bool may_stream = false;  // Whether `out` would have left the caches before it is read.
+  bool may_stream = false;      // Whether `out` would have left the caches before it is read.
+  bool passes_through = false;  // As from should_pass_through, for the entries.
 
   // Its kernel checks the indices' bounds as it goes.
   bool is_by_a_vector() const {
@@ -189,6 +190,9 @@ struct Arithmetic {
   void (*take_extremes)(const ExtremeTask&, Range lines, bool smallest, T* ties) = nullptr;
   void (*multiply_dense)(const DenseProduct<T>&) = nullptr;
   void (*multiply_rows)(const RowDots<T>&) = nullptr;
+  // Writes -infinity over the scores of up to 32 keys, where a query's word lacks the key's bit.
+  void (*hide_scores)(Tile<T> scores, int64_t keys, int64_t queries,
+                      const uint32_t* visible) = nullptr;
   // Makes the scores weights, and brings a running softmax up to date, with its `width` results for
   // each query. Those lie as the scores do.
   void (*advance_softmax)(const ScoreTile<T>&, T* largest, T* sums, T* results,

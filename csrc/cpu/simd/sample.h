@@ -79,30 +79,11 @@ template <class T, int kCount>
 struct DotTile : TakenPieces<T, kCount> {
   SPARSE_HD DotTile(Pieces<T>& pieces, const T* x_rows) : TakenPieces<T, kCount>(pieces, x_rows) {}
 
-  template <int kRows, class Lanes>
-  SPARSE_HD void step(Sums<T, kRows, kCount>& sums, const T* x_rows, int64_t k, Lanes lanes) const {
-    SPARSE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Vec<T> factor = lanes.load(x_rows + row * this->s.x_stride + k);
-      SPARSE_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        sums.at[row][i] = multiply_add(factor, lanes.load(this->y[i] + k), sums.at[row][i]);
-      }
-    }
-  }
-
   template <int kRows>
   SPARSE_HD void strip(int64_t first) const {
     const LineSample<T>& s = this->s;
-    const T* x_rows = this->x + first * s.x_stride;
     Sums<T, kRows, kCount> sums;
-    int64_t k = 0;
-    for (; k + kLanes<T> <= s.depth; k += kLanes<T>) {
-      step(sums, x_rows, k, AllLanes<T>{});
-    }
-    if (k < s.depth) {
-      step(sums, x_rows, k, FirstLanes<T>(s.depth - k));
-    }
+    sums.add_dots(this->x + first * s.x_stride, s.x_stride, this->y, s.depth);
     SPARSE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       SPARSE_UNROLL
@@ -160,9 +141,45 @@ struct OuterTile : TakenPieces<T, kCount> {
   SPARSE_HD void run() const { for_each_strip(this->s.block_rows, *this); }
 };
 
+// Single floats, four at a time. A line's last entry stands in for those beyond it, whose places
+// the next line writes again.
+template <class Index>
+void sample_elements(const LineSample<float>& sample) {
+  const LineSample<float> s = sample;
+  const auto* plain = static_cast<const Index*>(s.plain.data);
+  const float* x = s.x;
+  for (int64_t line = s.line, first = s.begin; first < s.end; ++line, x += s.x_stride) {
+    const int64_t end = smaller(s.end, s.offsets[line + 1]);
+    for (int64_t entry = first; entry < end; entry += 4) {
+      const float* y[4];
+      SPARSE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        y[i] = s.y + plain[smaller(entry + i, end - 1)] * s.y_stride;
+      }
+      Sums<float, 1, 4> sums;
+      sums.add_dots(x, 0, y, s.depth);
+      const Short<float> four = sums_of_four(sums.at[0]);
+      float* out = s.out + (entry - s.begin);
+      if (entry + 4 <= s.end) {
+        std::memcpy(out, &four, sizeof(four));
+        continue;
+      }
+      for (int i = 0; entry + i < end; ++i) {
+        out[i] = four[i];
+      }
+    }
+    first = end;
+  }
+}
+
 template <class T>
 void sample_dots(const LineSample<T>& sample) {
   const LineSample<T> s = sample;
+  if constexpr (std::is_same_v<T, float>) {
+    if (s.block_rows * s.block_columns == 1) {
+      return s.plain.wide ? sample_elements<int64_t>(s) : sample_elements<int32_t>(s);
+    }
+  }
   cover_lines<DotTile, 4>(s, 1);
 }
 

@@ -42,6 +42,37 @@ struct Sums {
     add(column, stride, vectors);
   }
 
+  // For a tile of one row.
+  template <class Lanes>
+  SPARSE_HD void add_row(Vec<T> factor, const T* row, Lanes lanes) {
+    SPARSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      at[0][v] = multiply_add(factor, lanes.load(row + v * kLanes<T>), at[0][v]);
+    }
+  }
+
+  // Adds the products of rows of x with the rows `y`, lane by lane along their depth.
+  SPARSE_HD void add_dots(const T* x, int64_t x_stride, const T* const (&y)[kVectors],
+                          int64_t depth) {
+    const auto step = [&](int64_t k, auto lanes) __attribute__((always_inline)) {
+      SPARSE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vec<T> factor = lanes.load(x + row * x_stride + k);
+        SPARSE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          at[row][v] = multiply_add(factor, lanes.load(y[v] + k), at[row][v]);
+        }
+      }
+    };
+    int64_t k = 0;
+    for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+      step(k, AllLanes<T>{});
+    }
+    if (k < depth) {
+      step(k, FirstLanes<T>(depth - k));
+    }
+  }
+
   template <class Lanes>
   SPARSE_HD void load(const T* from, int64_t stride, Lanes lanes) {
     SPARSE_UNROLL

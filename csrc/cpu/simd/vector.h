@@ -173,6 +173,27 @@ SPARSE_HD V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 #endif
 }
 
+template <int kLane>
+constexpr int lane_of_each_four(int lane) {
+  return lane / 4 * 4 + kLane;
+}
+
+// A vector of each of four values, from one load.
+SPARSE_HD void splat_four(const float* values, Vec<float> (&to)[4]) {
+#if SPARSE_VECTOR_BYTES == 64
+  const Vec<float> all = _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(values));
+#elif SPARSE_VECTOR_BYTES == 32
+  const Vec<float> all = _mm256_broadcast_ps(reinterpret_cast<const __m128*>(values));
+#else
+  const Vec<float> all = load(values);
+#endif
+  const auto lanes = std::make_integer_sequence<int, kLanes<float>>{};
+  to[0] = shuffle<lane_of_each_four<0>>(all, all, lanes);
+  to[1] = shuffle<lane_of_each_four<1>>(all, all, lanes);
+  to[2] = shuffle<lane_of_each_four<2>>(all, all, lanes);
+  to[3] = shuffle<lane_of_each_four<3>>(all, all, lanes);
+}
+
 template <int kStep>
 constexpr int partner_lane(int lane) {
   return lane ^ kStep;
