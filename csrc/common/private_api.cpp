@@ -108,8 +108,8 @@ class Step final : public Node {
  public:
   void fill(Backward backward, const Tensor& out) {
     const auto save = [&](const Tensors& tensors, std::vector<SavedVariable>& saved) {
-      for (const Tensor& tensor :
-           tensors) {  // An inference tensor cannot be saved, but a copy can.
+      for (const Tensor& tensor : tensors) {
+        // An inference tensor cannot be saved, but a copy can.
         saved.emplace_back(tensor.defined() && tensor.is_inference() ? tensor.clone() : tensor,
                            /*is_output=*/tensor.is_same(out));
       }

@@ -65,8 +65,8 @@ struct AttentionTask {
 // What backward has beside that. The gradients here are wide and zeroed, and each may be null.
 struct AttentionGradients {
   Matrices grad;
-  const void* deltas =
-      nullptr;        // Like log_sums: the dot product of a row of `grad` and of the result.
+  // Like log_sums: the dot product of a row of `grad` and of the result.
+  const void* deltas = nullptr;
   void* k = nullptr;  // For each run of members, without gaps.
   void* v = nullptr;
   Matrices bias;

@@ -137,8 +137,8 @@ struct SpmmTask {
   int64_t block_columns = 1;
   IndexMap matrix;  // Its count is the batch's.
   Matrices values;  // All blocks, together without gaps. The strides are a block's.
-  IndexArray
-      order;  // Entry e has block number order[e]; null for e. As wide as the pattern's arrays.
+  // Entry e has block number order[e]; null for e. As wide as the pattern's arrays.
+  IndexArray order;
   Matrices dense;
   Matrices out;
   int64_t columns = 0;

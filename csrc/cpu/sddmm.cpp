@@ -9,8 +9,8 @@ namespace sparse_ext::cpu {
 namespace {
 
 constexpr int64_t kStripRows = 32;  // Rows of x packed at a time.
-constexpr int64_t kStretchElements =
-    8192;  // Results that wait in cache to be scaled and converted.
+// Results that wait in cache to be scaled and converted.
+constexpr int64_t kStretchElements = 8192;
 
 template <class Stored>
 class Sampler {

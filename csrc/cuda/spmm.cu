@@ -289,8 +289,7 @@ void multiply(Stream stream, const SpmmTask& task) {
 }  // namespace
 
 SpmmNeeds spmm_needs(const SpmmTask& task) {
-  constexpr int64_t kBoundByIndices =
-      16;  // Columns up to which the indices are much of what is read.
+  constexpr int64_t kBoundByIndices = 16;  // Columns up to which the indices are much of the bytes.
   SpmmNeeds needs{.reads_short_plain = task.columns <= kBoundByIndices && fits_short_plain(task)};
   needs.reads_packed = fits_short_plain(task) && task.element <= Element::BFloat16 &&
                        (task.bitmap == nullptr || columns_each(task) <= kFewColumns);

@@ -1,6 +1,6 @@
 #include "ops/aids.h"
 
-#include "ops/pattern.h"
+#include "ops/new_pattern.h"
 
 namespace sparse_ext {
 

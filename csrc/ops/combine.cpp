@@ -1,6 +1,6 @@
 // One pattern out of several: the union or the intersection of two, or many end to end.
 #include "ops/components.h"
-#include "ops/pattern.h"
+#include "ops/new_pattern.h"
 
 namespace sparse_ext {
 

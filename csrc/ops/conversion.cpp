@@ -1,5 +1,6 @@
 // Between strided tensors and patterns.
 #include "ops/components.h"
+#include "ops/new_pattern.h"
 #include "ops/values.h"
 
 namespace sparse_ext {

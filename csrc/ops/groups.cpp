@@ -6,14 +6,6 @@
 namespace sparse_ext {
 namespace {
 
-Tensor index_vector(const Device& device, const char* argument, const Tensor& index) {
-  device.check(argument, index);
-  check_index_dtype(argument, index.scalar_type());
-  SPARSE_CHECK(index.dim() == 1, "expected ", argument, " to be a vector, got shape ",
-               index.sizes());
-  return contiguous(index);
-}
-
 Tensor copied_indices(const Device& device, const Tensor& index, int64_t size,
                       Negatives negatives) {
   SPARSE_CHECK(size >= 0, "expected a size that is not negative, got ", size);

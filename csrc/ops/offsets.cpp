@@ -1,6 +1,6 @@
 // Operators on patterns alone: checks, padding, packing, and torch's batched offsets.
 #include "ops/components.h"
-#include "ops/pattern.h"
+#include "ops/new_pattern.h"
 
 namespace sparse_ext::ops {
 namespace {
@@ -13,8 +13,7 @@ DimVector batched_shape(const Format& format) {
 Compressed equal_shares(const Tensor& stacked, const Format& format, int64_t nse) {
   check_padded_nse(format, nse);
   const int64_t total = format.matrices() * nse;
-  SPARSE_CHECK(stacked.scalar_type() == at::kLong || fits_int32(0, total),
-               "int32 indices cannot count ", total, " entries; use int64");
+  check_range_of(stacked.scalar_type(), 0, total);
   return {index_array(stacked), {}, format.matrices(), format.lines(), format.width(), total};
 }
 

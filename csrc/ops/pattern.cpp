@@ -1,8 +1,6 @@
 #include "ops/pattern.h"
 
-#include <ATen/ops/full.h>
 #include <ATen/record_function.h>
-#include <c10/core/InferenceMode.h>
 
 namespace sparse_ext {
 
@@ -16,6 +14,28 @@ void check_index_dtype(const char* argument, ScalarType dtype) {
                " to be int32 or int64, got ", dtype);
 }
 
+void check_range_of(ScalarType dtype, int64_t width, int64_t nse) {
+  SPARSE_CHECK(dtype == at::kLong || fits_int32(width, 0), "index_dtype int32 cannot index ", width,
+               " places in a line; use int64");
+  SPARSE_CHECK(dtype == at::kLong || fits_int32(0, nse), "index_dtype int32 cannot count ", nse,
+               " entries; use int64");
+}
+
+Tensor index_vector(const Device& device, const char* argument, const Tensor& vector) {
+  device.check(argument, vector);
+  check_index_dtype(argument, vector.scalar_type());
+  SPARSE_CHECK(vector.dim() == 1, "expected ", argument, " to be a vector, got shape ",
+               vector.sizes());
+  return contiguous(vector);
+}
+
+Tensor int64_vector(const Device& device, const char* argument, const Tensor& vector) {
+  device.check(argument, vector);
+  SPARSE_CHECK(vector.dim() == 1 && vector.scalar_type() == at::kLong, "expected ", argument,
+               " to be an int64 vector, got ", vector.scalar_type(), " of shape ", vector.sizes());
+  return contiguous(vector);
+}
+
 Format one_matrix(at::TensorList indices, int64_t width) {
   const Format format{Layout::SparseCsr,
                       {std::max<int64_t>(first_index(indices).numel() - 1, 0), width}};
@@ -25,10 +45,6 @@ Format one_matrix(at::TensorList indices, int64_t width) {
 DimVector packed_shape(const Compressed& pattern, bool as_bitmap) {
   return as_bitmap ? DimVector{pattern.all_lines(), words_of_a_line(pattern) * 8}
                    : DimVector{pattern.nse, 2};
-}
-
-Tensor on_host(int64_t number) {
-  return at::full({1}, number, at::TensorOptions(at::kCPU).dtype(at::kLong));
 }
 
 Pattern::Pattern(const Device& device, at::TensorList indices, const Format& format,
@@ -89,8 +105,7 @@ void Pattern::note_valid() {
 
 void Pattern::convert_to(ScalarType index_dtype) {
   if (tensors_[0].scalar_type() != index_dtype) {
-    SPARSE_CHECK(index_dtype == at::kLong || fits_int32(compressed_.width, nse_),
-                 "index_dtype int32 cannot count ", nse_, " entries; use int64");
+    check_range_of(index_dtype, compressed_.width, nse_);
     adopt_compressed({tensors_[0].to(index_dtype), tensors_[1].to(index_dtype)});
   }
 }
@@ -131,8 +146,7 @@ void Pattern::adopt_packed(at::TensorList indices, int64_t nse) {
   SPARSE_CHECK(is_bitmap_ || packed.sizes() == IntArrayRef(as_short),
                "expected packed plain_indices of shape ", IntArrayRef(as_bitmap), " or ",
                IntArrayRef(as_short), ", got ", packed.sizes());
-  SPARSE_CHECK(compressed_.offsets.wide || fits_int32(compressed_.width, nse),
-               "int32 indices cannot index shape ", IntArrayRef(format_.shape), "; use int64");
+  check_range_of(indices[0].scalar_type(), compressed_.width, nse);
   SPARSE_CHECK(nse >= 0 && (!is_bitmap_ || nse / 8 <= packed.numel()),
                "expected a bitmap with a bit for each of ", nse, " entries, got shape ",
                packed.sizes());
@@ -202,113 +216,6 @@ void Pattern::check_values(const Tensor& values) const {
   const DimVector expected = format_.values_shape(nse_);
   SPARSE_CHECK(values.sizes() == IntArrayRef(expected), "expected values of shape ",
                IntArrayRef(expected), ", got ", values.sizes());
-}
-
-NewPattern::NewPattern(const Device& device, const Format& format, ScalarType index_dtype)
-    : device_(device), format_(format) {
-  check_index_dtype("index_dtype", index_dtype);
-  SPARSE_CHECK(index_dtype == at::kLong || (!format.is_coo() && fits_int32(format.width(), 0)),
-               "index_dtype int32 cannot index layout ", format.layout, " with shape ",
-               IntArrayRef(format.shape), "; use int64");
-  compressed = empty({format.is_coo() ? 0 : format.offset_count()}, index_dtype);
-}
-
-Tensor NewPattern::empty(IntArrayRef sizes, ScalarType dtype) const {
-  std::optional<c10::InferenceMode> with_version_counter;
-  if (c10::InferenceMode::is_enabled()) {
-    with_version_counter.emplace(false);
-  }
-  return device_.empty(sizes, dtype);
-}
-
-void NewPattern::allocate(int64_t nse) {
-  SPARSE_CHECK(compressed.scalar_type() == at::kLong || fits_int32(0, nse),
-               "index_dtype int32 cannot count ", nse, " entries; use int64");
-  plain = format_.is_coo() ? empty({format_.sparse_dim(), nse}, at::kLong)
-                           : empty({nse}, compressed.scalar_type());
-}
-
-Tensor NewPattern::starts() const {
-  Tensor zeros =
-      compressed.scalar_type() == at::kLong ? compressed : device_.empty(compressed.sizes());
-  device_.fill_with_zeros(zeros);
-  return zeros;
-}
-
-Tensor NewPattern::allocate_from(const Tensor& starts, const std::optional<SymInt>& nse,
-                                 int64_t most) {
-  const Sizes sizes = nse ? Sizes{concrete(*nse), -1}
-                          : measure(device_, starts, format_.matrices(), format_.lines());
-  SPARSE_CHECK(sizes.total <= most, "the result is too large: it would have ", sizes.total,
-               " entries, and the memory holds ", most);
-  const PatternKernels& kernels = device_.kernels().patterns;
-  if (nse || !device_.faults_are_fatal()) {
-    device_.run(kernels.check_compressed,
-                Compressed{index_array(starts), {}, 1, starts.size(0) - 1, 0, sizes.total},
-                /*sorted=*/false);
-  }
-  allocate(sizes.total);
-  if (!starts.is_same(compressed)) {
-    device_.run(kernels.write_offsets, index_array(starts), 1, /*padded=*/false, view());
-  }
-  return on_host(sizes.largest);
-}
-
-Compressed NewPattern::view() const {
-  return {index_array(compressed), plain.defined() ? index_array(plain) : IndexArray{},
-          format_.matrices(),      format_.lines(),
-          format_.width(),         plain.defined() ? plain.size(0) : 0};
-}
-
-PatternOutput NewPattern::output() const {
-  PatternOutput out;
-  out.is_coo = format_.is_coo();
-  out.nse = plain.size(-1);
-  if (out.is_coo) {
-    out.coo = plain.mutable_data_ptr<int64_t>();
-    for (const int64_t size : format_.sparse_shape()) {
-      out.size[out.dims++] = Divisor(size);
-    }
-  } else {
-    out.compressed = view();
-    out.size[0] = Divisor(format_.width());
-  }
-  return out;
-}
-
-int64_t read_last(const Device& device, const Tensor& offsets) {
-  const Tensor last = device.read_on_host(offsets.narrow(0, -1, 1));
-  return index_array(last)[0];
-}
-
-Tensor sizes_on_device(const Device& device, IndexArray starts, int64_t matrices,
-                       int64_t per_matrix) {
-  Tensor sizes = device.zeros({2});
-  device.run(device.kernels().patterns.measure, starts, matrices, per_matrix,
-             sizes.mutable_data_ptr<int64_t>());
-  return sizes;
-}
-
-Sizes read_sizes(const Device& device, const Tensor& sizes) {
-  const Tensor on_host = device.read_on_host(sizes);
-  return {on_host.const_data_ptr<int64_t>()[0], on_host.const_data_ptr<int64_t>()[1]};
-}
-
-Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix) {
-  if (matrices == 0 || per_matrix == 0) {
-    return {0, 0};
-  }
-  if (matrices == 1) {
-    const int64_t total = read_last(device, starts);
-    return {total, total};
-  }
-  return read_sizes(device, sizes_on_device(device, index_array(starts), matrices, per_matrix));
-}
-
-void check_padded_nse(const Format& format, int64_t nse) {
-  const int64_t capacity = format.lines() * format.width();
-  SPARSE_CHECK(nse >= 0 && nse <= capacity, "expected nse from 0 to a matrix's capacity of ",
-               capacity, ", got ", nse);
 }
 
 }  // namespace sparse_ext

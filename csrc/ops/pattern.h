@@ -10,6 +10,11 @@ namespace sparse_ext {
 
 const Tensor& first_index(at::TensorList indices);
 void check_index_dtype(const char* argument, ScalarType dtype);
+// That indices of `dtype` reach `width`, and offsets `nse`.
+void check_range_of(ScalarType dtype, int64_t width, int64_t nse);
+// These check an argument, and return it contiguous.
+Tensor index_vector(const Device& device, const char* argument, const Tensor& vector);
+Tensor int64_vector(const Device& device, const char* argument, const Tensor& vector);
 
 inline IndexArray index_array(const Tensor& packed) {
   return {const_cast<void*>(packed.const_data_ptr()), packed.scalar_type() == at::kLong};
@@ -43,9 +48,6 @@ Format one_matrix(at::TensorList indices, int64_t width);
 
 // In bytes.
 DimVector packed_shape(const Compressed& pattern, bool as_bitmap);
-
-// One number, as an operator's result on the CPU.
-Tensor on_host(int64_t number);
 
 // An input pattern. Compressed `indices` are (compressed_indices, plain_indices). COO `indices` are
 // vectors and matrices whose rows are the dimensions; the kernels that read them check them.
@@ -97,50 +99,5 @@ class Pattern {
   PatternOwner::Visit owner_;
   Check pending_ = Check::All;
 };
-
-// A result's pattern. For COO, `compressed` is empty and `plain` is the (sparse_dim, nse) indices.
-// The offsets exist from the start, since they often tell the NSE.
-class NewPattern {
- public:
-  NewPattern(const Device& device, const Format& format, ScalarType index_dtype);
-
-  void allocate(int64_t nse);
-  // Zeroed int64s for each offset, to be written and then given to allocate_from. That checks
-  // `nse`, or else waits for it and refuses more than `most`. It returns the largest NSE of a
-  // matrix on the host, or -1.
-  Tensor starts() const;
-  Tensor allocate_from(const Tensor& starts, const std::optional<SymInt>& nse = std::nullopt,
-                       int64_t most = INT64_MAX);
-  Compressed view() const;
-  PatternOutput output() const;
-
-  Tensor compressed;
-  Tensor plain;
-
- private:
-  Tensor empty(IntArrayRef sizes, ScalarType dtype) const;
-
-  const Device& device_;
-  const Format& format_;
-};
-
-struct Sizes {
-  int64_t total;
-  int64_t largest;  // Of one matrix.
-};
-
-// The last of some offsets. The host waits.
-int64_t read_last(const Device& device, const Tensor& offsets);
-
-// Sizes as two int64s on the device, from starts with `per_matrix` places for each matrix.
-Tensor sizes_on_device(const Device& device, IndexArray starts, int64_t matrices,
-                       int64_t per_matrix);
-// The host waits.
-Sizes read_sizes(const Device& device, const Tensor& sizes);
-// Both of these.
-Sizes measure(const Device& device, const Tensor& starts, int64_t matrices, int64_t per_matrix);
-
-// Checks a padded matrix's NSE against its capacity.
-void check_padded_nse(const Format& format, int64_t nse);
 
 }  // namespace sparse_ext

@@ -3,7 +3,7 @@
 #include <ATen/record_function.h>
 
 #include "ops/components.h"
-#include "ops/pattern.h"
+#include "ops/new_pattern.h"
 #include "ops/values.h"
 
 namespace sparse_ext::ops {
@@ -57,8 +57,7 @@ class KeyedPattern {
                                 ? device.zeros({2})
                                 : Tensor();
     if (!format.is_coo()) {
-      SPARSE_CHECK(out.compressed.scalar_type() == at::kLong || fits_int32(0, sorted_.count),
-                   "index_dtype int32 cannot count ", sorted_.count, " entries; use int64");
+      check_range_of(out.compressed.scalar_type(), 0, sorted_.count);
       device.run(kernels_.offsets_from_keys, sorted_, out.view(), data_of<int64_t>(measured));
     }
     sizes = !counts              ? Sizes{sorted_.count, 0}

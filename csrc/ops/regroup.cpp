@@ -4,6 +4,7 @@
 
 #include "common/value_rows.h"
 #include "ops/dispatch.h"
+#include "ops/new_pattern.h"
 
 namespace sparse_ext {
 

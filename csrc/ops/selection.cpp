@@ -1,16 +1,10 @@
 // Some of a pattern's entries, or some of its lines.
 #include "ops/components.h"
+#include "ops/new_pattern.h"
 #include "ops/values.h"
 
 namespace sparse_ext {
 namespace {
-
-Tensor int64_vector(const Device& device, const char* argument, const Tensor& vector) {
-  device.check(argument, vector);
-  SPARSE_CHECK(vector.dim() == 1 && vector.scalar_type() == at::kLong, "expected ", argument,
-               " to be an int64 vector, got ", vector.scalar_type(), " of shape ", vector.sizes());
-  return contiguous(vector);
-}
 
 void take_rows(const Device& device, const Tensor& in, const Tensor& source, const Tensor& out) {
   if (out.numel() > 0) {

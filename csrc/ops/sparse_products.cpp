@@ -1,5 +1,6 @@
 // Sparse x sparse, and products whose rows take an extreme. Each pattern is one CSR matrix.
 #include "ops/components.h"
+#include "ops/new_pattern.h"
 #include "ops/regroup.h"
 
 namespace sparse_ext {

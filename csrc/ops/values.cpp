@@ -26,13 +26,7 @@ struct Move {
 
   static Tensor checked_map(const Device& device, const char* argument,
                             const ops::OptionalTensor& map) {
-    if (!map || !map->defined()) {
-      return {};
-    }
-    device.check(argument, *map);
-    SPARSE_CHECK(map->dim() == 1 && map->scalar_type() == at::kLong, "expected ", argument,
-                 " to be an int64 vector, got ", map->scalar_type(), " of shape ", map->sizes());
-    return contiguous(*map);
+    return map && map->defined() ? int64_vector(device, argument, *map) : Tensor();
   }
 
   int64_t row_size() const { return product(in.sizes().slice(1)); }
