@@ -178,6 +178,6 @@ def test_lora_trains_and_merges(transformers, name, tmp_path):
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}], ids=str)
 def test_lora_that_reads_the_weight_names_the_remedy(transformers, options):
     peft = pytest.importorskip("peft")
-    _, sparse = dense_and_sparse(transformers, "Llama")
+    _, sparse = dense_and_sparse(transformers, "LlamaForCausalLM")
     with pytest.raises(ValueError, match="densify"):
         peft.get_peft_model(copy.deepcopy(sparse), peft.LoraConfig(r=2, **options))

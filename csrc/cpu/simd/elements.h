@@ -147,24 +147,24 @@ __attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
     if constexpr (std::is_floating_point_v<T>) {
       constexpr int64_t kCount = 16 / sizeof(T);
       Short<T> sums[2] = {};
-      const auto add = [&](Short<T> & to) __attribute__((always_inline)) {
+      const auto add = [&](int64_t first, Short<T> & to) __attribute__((always_inline)) {
         Short<T> factors;
-        std::memcpy(&factors, values + entry, sizeof(factors));
-        to = multiply_add(factors, gather_short(p, plain + entry), to);
-        entry += kCount;
+        std::memcpy(&factors, values + first, sizeof(factors));
+        to = multiply_add(factors, gather_short(p, plain + first), to);
       };
-      while (entry + 2 * kCount <= end) {
+      for (; entry + 2 * kCount <= end; entry += 2 * kCount) {
         if (p.passes_through) {
           prefetch<kPassingThrough>(values + entry, kPassingAhead);
           prefetch<kPassingThrough>(plain + entry, kPassingAhead);
         } else {
           prefetch(values + entry, kStreamAhead / 2);
         }
-        add(sums[0]);
-        add(sums[1]);
+        add(entry, sums[0]);
+        add(entry + kCount, sums[1]);
       }
       if (kCount == 4 && entry + kCount <= end) {
-        add(sums[0]);
+        add(entry, sums[0]);
+        entry += kCount;
       }
       sums[0] += sums[1];
       sum = sums[0][0] + sums[0][kCount / 2];
