@@ -199,6 +199,14 @@ def test_malformed_indices(host_device, case):
         assert all(map(torch.equal, before, oracle.arrays_of(s))), name
 
 
+def test_entries_are_checked_safely_before_the_offsets_are(host_device):
+    """The first entry's line starts below 0, which another warp will find, sooner or later."""
+    offsets, plain = torch.tensor([0] * 150 + [-1, 1]), torch.tensor([0])
+    for _ in range(16):
+        with pytest.raises(RuntimeError, match="must not decrease"):
+            tse.RaggedSparse(offsets, plain, torch.ones(1), (151, 2), CSR)
+
+
 def in_any_order(case):
     """The case's values, at plain indices that repeat and are not sorted."""
     offsets, plain, values = oracle.arrays_of(case.build())

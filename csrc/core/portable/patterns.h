@@ -24,7 +24,8 @@ void check_compressed(Stream stream, const Compressed& pattern, bool sorted) {
       /*weight=*/1, pattern, SPARSE_LAMBDA(int64_t line) { return pattern.offsets[line]; },
       SPARSE_LAMBDA(int64_t first, int64_t entry, int64_t) {
         const int64_t index = pattern.checked_plain(entry);
-        SPARSE_REQUIRE(!sorted || entry == first || pattern.plain[entry - 1] < index,
+        // On a GPU, `first` may not have been checked yet.
+        SPARSE_REQUIRE(!sorted || entry == 0 || entry == first || pattern.plain[entry - 1] < index,
                        "plain_indices must be sorted and unique within each row or column",
                        ", got ", pattern.plain[entry - 1], " then ", index, " at position ", entry,
                        " (to_sparse_csr, to_ragged and the other conversions take a torch tensor "
