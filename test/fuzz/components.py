@@ -14,7 +14,7 @@ import torch_sparse_ext as tse
 from calls import ComponentCalls, as_leaf
 
 from . import inputs, layers, public
-from .outcomes import attempt
+from .outcomes import REFUSALS, attempt
 
 
 def calls_of_a_layer(rng):
@@ -29,7 +29,7 @@ def real_calls(rng):
     s, leaf = as_leaf(case.build())
     function, _, *others = rng.choice(public.MAKERS)(rng, case)
     others = [each.requires_grad_(each.is_floating_point()) for each in others]
-    with ComponentCalls() as record, contextlib.suppress(RuntimeError, IndexError):
+    with ComponentCalls() as record, contextlib.suppress(*REFUSALS):
         result = function(s, *others)
         loss = (result if result.layout == torch.strided else tse.to_dense(result)).square().sum()
         loss.backward(retain_graph=True)

@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 import devices
 import oracle
 
+REFUSALS = (RuntimeError, IndexError, TypeError)
 CLEAR = re.compile(
     r"can't allocate memory|Storage size calculation overflowed"
     r"|no tensor arguments|sparse_ext::\w+\(\) Expected a value of type"
@@ -39,7 +40,7 @@ def attempt(device, function, *arguments):
     try:
         with devices.using(device):
             outcome = True, function(*arguments)
-    except (RuntimeError, IndexError, TypeError) as error:
+    except REFUSALS as error:
         if not (CLEAR.search(str(error)) or re.search(devices.error_start(device), str(error))):
             raise
         outcome = False, None

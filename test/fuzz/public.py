@@ -345,11 +345,22 @@ def is_wrongly_marked(s):
     return s.layout == COO and s.is_coalesced() and (oracle.cells_of(s)[0].diff() <= 0).any()
 
 
+def keeps_narrow_indices(result, s):
+    """A ragged batch may be wider than its int32 indices reach, though torch's tensors may not."""
+    return (
+        all(isinstance(each, tse.RaggedSparse) for each in (result, s))
+        and result.plain_indices.is_set_to(s.plain_indices)
+        and max(s.shape) > torch.iinfo(s.plain_indices.dtype).max
+    )
+
+
 def check_answer(result, s, reference, others):
     if math.prod(result.shape) == 0 or result.device.type == "meta" == s.device.type:
         return
     assert has_meaning(s), "malformed input was accepted"
-    if result.layout != torch.strided and not (result.layout == COO and is_wrongly_marked(s)):
+    if keeps_narrow_indices(result, s):
+        assert has_meaning(result)
+    elif result.layout != torch.strided and not (result.layout == COO and is_wrongly_marked(s)):
         oracle.assert_valid(result)
     if max(cells(s.shape), cells(result.shape)) <= MOST_CELLS:
         actual = oracle.wide(result) if result.layout == torch.strided else oracle.dense_of(result)
