@@ -54,6 +54,8 @@ def working_peers(workload, result):
 
 def limit_of(workload, result, ms, setting):
     device, (unit, per_ms) = setting.device, setting.unit
+    if not (workload.flops or workload.input_bytes):
+        return ""
     if not workload.flops:
         written = measure.bytes_in(result) - workload.shared_bytes
         return f"{measure.memory_limit(workload.input_bytes, written, device) * per_ms:.2f} {unit}"
