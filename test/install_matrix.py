@@ -73,7 +73,10 @@ def check(entry, folder, cpu_python):
     python = sys.executable if entry.torch else cpu_python
     environment = Environment(folder / "environment", python, has_own_torch=not entry.torch)
     install(entry, environment, clone)
-    shutil.rmtree(clone / "torch_sparse_ext")  # Only the installed package can be imported now.
+    # Only the installed package can be imported now, also where tests look for the source.
+    shutil.rmtree(clone / "torch_sparse_ext")
+    (installed,) = folder.glob("environment/lib/python*/site-packages/torch_sparse_ext")
+    (clone / "torch_sparse_ext").symlink_to(installed)
 
     environment.run("python", clone / "examples/demo.py", cwd=folder)
     program = "import json, torch_sparse_ext as tse; print(json.dumps(tse.build_info()))"
