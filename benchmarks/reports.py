@@ -106,12 +106,11 @@ def plain_copy(setting):
 
 
 def scaling(rows, setting, rounds, with_targets):
-    """Ours alone: threads, bfloat16, ten times the size, and peak memory over the result's."""
+    """Ours alone: times over the usual one on two threads, and peak memory over the result's."""
     print_header(
         "row",
-        "1 thread (ms)",
-        "2 threads (ms)",
-        "bfloat16 (ms)",
+        "1 thread: time",
+        "bfloat16: time",
         "10x size: time",
         "memory",
         "10x size: memory",
@@ -137,8 +136,7 @@ def scaling(rows, setting, rounds, with_targets):
         )
         print_line(
             row.name,
-            *(f"{times[name]:.2f}" for name in ("one", "two", "half")),
-            f"{times['large'] / times['two']:.1f}x",
+            *(f"{times[name] / times['two']:.1f}x" for name in ("one", "half", "large")),
             memory(usual),
             memory(large),
             *[f"{row.memory_bound:g}x" if row.memory_bound else ""] * with_targets,
