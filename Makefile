@@ -18,7 +18,9 @@ WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n $(JOBS)')" 2> /dev/null)
 # conda keeps c10's headers in the environment's own folder.
 C10_INCLUDE = $(if $(wildcard $(TORCH)/include/c10),$(TORCH),$(abspath $(TORCH)/../../../..))/include
 CXX_FILES = $(shell find csrc test examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-TOOLKIT := $(or $(CUDA_HOME),$(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc))))
+# CUDA_HOME may name a folder with libraries only, or none at all.
+NVCC := $(if $(CUDA_HOME),$(wildcard $(CUDA_HOME)/bin/nvcc),$(realpath $(shell command -v nvcc)))
+TOOLKIT := $(patsubst %/bin/nvcc,%,$(NVCC))
 
 .PHONY: build emulation demo test gpu test-cuda gpu-report cuda-code bench lint format sanitized test-sanitized \
 	fuzz test-cmake clean

@@ -16,9 +16,8 @@ import torch_sparse_ext as tse
 NAMES = ("cpu", "emulated", "cuda")
 ROOT = Path(__file__).resolve().parents[1]
 LIBRARY = ROOT / "build/emulation/libemulation.so"
-NO_EMULATION = (
-    "" if shutil.which("nvcc") or os.environ.get("CUDA_HOME") else "the emulation needs nvcc"
-)
+NVCC = f"{home}/bin/nvcc" if (home := os.environ.get("CUDA_HOME")) else "nvcc"
+NO_EMULATION = "" if shutil.which(NVCC) else "the emulation needs nvcc"
 
 
 class Traffic(ctypes.Structure):
