@@ -1,4 +1,6 @@
 // Fused attention. The batch is put in an order in which items that share keys are neighbours.
+#include <ATen/ops/mul.h>
+
 #include "ops/components.h"
 #include "ops/products.h"
 #include "ops/regroup.h"
@@ -18,6 +20,11 @@ Dropout dropout_of(const Device& device, const ops::OptionalTensor& seed, double
                seed->sizes());
   return {seed->const_data_ptr<int64_t>(), static_cast<uint64_t>(probability * 0x1p32),
           probability == 1 ? 0 : 1 / (1 - probability)};
+}
+
+Tensor row_dots(const Device& device, const Tensor& wide, const Tensor& other) {
+  Tensor terms = device.empty(wide.sizes(), wide.scalar_type());
+  return at::mul_out(terms, wide.detach(), other.detach()).sum(-1).contiguous();
 }
 
 class AttentionCall {
@@ -208,6 +215,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> ops::attention_backward(
   for (size_t dim = 0; dim < owners.size(); ++dim) {
     owners[dim] = call.shares_keys(static_cast<int64_t>(dim)) ? 1 : owners[dim];
   }
+  // First, so that the gradients can have the memory of its terms.
+  const Tensor given = contiguous(grad);
+  const Tensor deltas = row_dots(device, given.to(call.wide_dtype()), out);
   const auto zeros_for = [&](size_t operand, IntArrayRef shape, ScalarType type) {
     return operand < operands.size() && (wanted >> operand & 1) != 0
                ? device.zeros(checked_shape(DimVector(shape)), type)
@@ -224,8 +234,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> ops::attention_backward(
   const auto place_of = [](const Tensor& t) {
     return t.numel() > 0 ? t.mutable_data_ptr() : nullptr;
   };
-  const Tensor given = contiguous(grad);
-  const Tensor deltas = given.to(call.wide_dtype()).mul(out).sum(-1).contiguous();
   const Tensor shifts = contiguous(log_sums);
   task.scale = scale;
   task.is_causal = is_causal;
