@@ -130,20 +130,24 @@ SPARSE_HD Short<T> gather_short(const LineProduct<T>& p, const Index* plain) {
   return vector;
 }
 
-// One column, which is contiguous.
-template <class T, class Offset, class Index>
+// One column, which is contiguous. With short lines, the count of instructions bounds this.
+template <class T, class Offset, bool kPassesThrough, class Index>
 __attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
                                                   const Index* all_plain) {
   const LineProduct<T> p = product;
   const auto* offsets = static_cast<const Offset*>(p.offsets.data);
-  const T* values = p.block.data + (offsets[p.begin] - p.first_entry);
-  const Index* plain = all_plain + offsets[p.begin];
+  const T* values = p.block.data;
+  const Index* plain = all_plain + p.first_entry;
   T* out = p.out;
-  for (int64_t line = p.begin; line < p.end; ++line, out += p.out_stride) {
-    const int64_t size = offsets[line + 1] - offsets[line];
-    const int64_t end = size > p.longest_line ? 0 : size;
-    int64_t entry = 0;
+  int64_t entry = offsets[p.begin] - p.first_entry;
+  for (const Offset* next = offsets + p.begin; next != offsets + p.end; out += p.out_stride) {
+    const int64_t end = *++next - p.first_entry;
     T sum{};
+    if (__builtin_expect(end - entry > p.longest_line, false)) {
+      *out = sum;
+      entry = end;
+      continue;
+    }
     if constexpr (std::is_floating_point_v<T>) {
       constexpr int64_t kCount = 16 / sizeof(T);
       Short<T> sums[2] = {};
@@ -153,7 +157,7 @@ __attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
         to = multiply_add(factors, gather_short(p, plain + first), to);
       };
       for (; entry + 2 * kCount <= end; entry += 2 * kCount) {
-        if (p.passes_through) {
+        if constexpr (kPassesThrough) {
           prefetch<kPassingThrough>(values + entry, kPassingAhead);
           prefetch<kPassingThrough>(plain + entry, kPassingAhead);
         } else {
@@ -176,15 +180,18 @@ __attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
       sum = multiply_add(values[entry], element_at(p, plain[entry]), sum);
     }
     *out = sum;
-    values += size;
-    plain += size;
+    entry = end;
   }
 }
 
 template <class T, class Index>
 void multiply_vector(const LineProduct<T>& p, const Index* plain) {
-  (p.offsets.wide ? multiply_vector_by<T, int64_t, Index>
-                  : multiply_vector_by<T, int32_t, Index>)(p, plain);
+  const auto by = [&](auto offset) {
+    using Offset = decltype(offset);
+    (p.passes_through ? multiply_vector_by<T, Offset, true, Index>
+                      : multiply_vector_by<T, Offset, false, Index>)(p, plain);
+  };
+  p.offsets.wide ? by(int64_t{}) : by(int32_t{});
 }
 
 template <class Stored, class T>
