@@ -111,15 +111,24 @@ class Multiplier {
     product.first_entry = entries.begin;
   }
 
+  // With 32-byte vectors, well filled lines of floats gain more from runs that are twice as long
+  // than they lose by reading their entries twice as often.
+  bool prefers_half_panels(int64_t lanes) const {
+    return std::is_same_v<T, float> && lanes == 8 && area_ == 1 && depth_ >= 256 &&
+           pattern_.nse / pattern_.all_lines() >= depth_ / 4;
+  }
+
   // A packed panel is aligned and stays in the L2 cache. It pays when its rows are used often.
   void choose_panels() {
     constexpr int64_t kCachedBytes = 1 << 19;
     const bool in_place = is_usable_in_place<Stored>(dense_, task_.columns);
     const int64_t lanes = simd::arithmetic<Stored>().lanes;
     const auto usual_width = static_cast<int64_t>(256 / sizeof(T));
-    panel_width_ = smaller(
-        task_.block_rows > 1 ? usual_width : larger(usual_width, simd::kWideVectors * lanes),
-        task_.columns);
+    const int64_t widest = task_.block_rows > 1 ? usual_width
+                           : prefers_half_panels(lanes)
+                               ? usual_width / 2
+                               : larger(usual_width, simd::kWideVectors * lanes);
+    panel_width_ = smaller(widest, task_.columns);
     panel_stride_ = panel_width_ == 1 ? 1 : round_up(panel_width_, lanes);
     run_ = run_length(pattern_, task_.block_columns, panel_stride_ * sizeof(T),
                       /*is_for_l1=*/task_.block_rows == 1);
