@@ -46,6 +46,31 @@ struct Max {
   }
 };
 
+// The end of a line. What waits for the next pass stays in a register, since a masked load would
+// stall behind the masked store.
+template <class T>
+struct TailLanes : FirstLanes<T> {
+  Vec<T>& waiting;
+};
+
+template <class T, class Lanes>
+SPARSE_HD void put_aside(Lanes lanes, T* place, Vec<T> v) {
+  if constexpr (std::is_same_v<Lanes, TailLanes<T>>) {
+    lanes.waiting = v;
+  } else {
+    lanes.store(place, v);
+  }
+}
+
+template <class T, class Lanes>
+SPARSE_HD Vec<T> take_back(Lanes lanes, const T* place) {
+  if constexpr (std::is_same_v<Lanes, TailLanes<T>>) {
+    return lanes.waiting;
+  } else {
+    return lanes.load(place);
+  }
+}
+
 // A pass takes a vector of the line and its rows' totals from the pass before, and returns what to
 // combine into the next totals. `Lanes` fills missing lanes with the given neutral value.
 template <class T>
@@ -72,7 +97,7 @@ struct ExponentialPass : SummingPass<T> {
   template <class Lanes>
   static SPARSE_HD Vec<T> at(const LineRows<T>& rows, int64_t i, Lanes lanes, Vec<T> most) {
     const Vec<T> power = exponential<T>(lanes.load(rows.a + i, splat(-kInfinity<T>)) - most);
-    lanes.store(rows.out + i, power);
+    put_aside<T>(lanes, rows.out + i, power);
     return power;
   }
   static SPARSE_HD Vec<T> finish(Vec<T> sum) { return sum == 0 ? Vec<T>{} : 1 / sum; }
@@ -91,7 +116,7 @@ struct LastPass : SummingPass<T> {
   template <class Lanes>
   static SPARSE_HD Vec<T> at(const LineRows<T>& rows, int64_t i, Lanes lanes, Vec<T> total) {
     if constexpr (kOperation == RowOperation::Softmax) {
-      total *= lanes.load(rows.out + i);
+      total *= take_back<T>(lanes, rows.out + i);
     } else if constexpr (kOperation == RowOperation::SoftmaxBackward) {
       total = lanes.load(rows.b + i) * (lanes.load(rows.a + i) - total);
     }
@@ -105,6 +130,7 @@ template <class T>
 struct WholeLine {
   const LineRows<T>& rows;
   Vec<T> total{};
+  Vec<T> tail{};
 
   template <class Pass, bool kIsLast = false>
   SPARSE_HD void run() {
@@ -115,7 +141,8 @@ struct WholeLine {
       partial = combine(partial, Pass::at(rows, i, AllLanes<T>{}, total));
     }
     if (i < rows.size) {
-      partial = combine(partial, Pass::at(rows, i, FirstLanes<T>(rows.size - i), total));
+      const TailLanes<T> lanes{FirstLanes<T>(rows.size - i), tail};
+      partial = combine(partial, Pass::at(rows, i, lanes, total));
     }
     total = Pass::finish(across_lanes<T>(partial, combine));
   }
