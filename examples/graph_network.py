@@ -77,8 +77,11 @@ class GAT(nn.Module):
 
     def forward(self, adjacency, x):
         x = self.linear(x).unflatten(1, (self.HEADS, -1)).transpose(0, 1)
-        receivers, senders = (self.attention @ x.mT).split(1, 1)
-        scores = functional.leaky_relu(adjacency * receivers.mT + adjacency * senders, 0.2)
+        receivers, senders = (self.attention @ x.mT).unbind(1)
+        # An edge's score is the sum of its ends' terms: a product of depth 2, taken at the edges.
+        ones = torch.ones_like(senders)
+        pairs = torch.stack([receivers, ones], 2), torch.stack([ones, senders], 1)
+        scores = functional.leaky_relu(tse.masked_matmul(*pairs, adjacency), 0.2)
         return (scores.softmax(-1) @ x).transpose(0, 1).flatten(1) + self.bias
 
 
