@@ -112,10 +112,10 @@ class Multiplier {
   }
 
   // With 32-byte vectors, well filled lines of floats gain more from runs that are twice as long
-  // than they lose by reading their entries twice as often.
+  // than they lose by reading their entries twice as often, unless those are widened or unpacked.
   bool prefers_half_panels(int64_t lanes) const {
-    return std::is_same_v<T, float> && lanes == 8 && area_ == 1 && depth_ >= 256 &&
-           pattern_.nse / pattern_.all_lines() >= depth_ / 4;
+    return std::is_same_v<Stored, float> && !task_.is_packed && lanes == 8 && area_ == 1 &&
+           depth_ >= 256 && pattern_.nse / pattern_.all_lines() >= depth_ / 4;
   }
 
   // A packed panel is aligned and stays in the L2 cache. It pays when its rows are used often.
