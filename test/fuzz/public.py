@@ -80,13 +80,15 @@ def convert(rng, case):
     )
 
 
+def masked_from_the_front(dense, keep):
+    return dense * keep.reshape(*keep.shape, *[1] * (dense.dim() - keep.dim()))
+
+
 def mask(rng, case):
     options, through_dense = random_format(rng, COMPRESSED), rng.random() < 0.5
     return (
         lambda s, keep: tse.to_ragged(tse.to_dense(s) if through_dense else s, *options, mask=keep),
-        lambda dense, stored, keep: (
-            dense * keep.reshape(*keep.shape, *[1] * (dense.dim() - keep.dim()))
-        ),
+        lambda dense, stored, keep: masked_from_the_front(dense, keep),
         torch.rand(case.sparse_shape) < 0.5,
     )
 
@@ -237,7 +239,8 @@ def reduction(rng, case):
 
 def largest_term(rng, case):
     def reference(dense, stored, x):
-        terms = (dense * oracle.wide(x)).double().masked_fill(~stored, -math.inf)
+        terms = (dense * oracle.wide(x)).to(x.dtype)  # Integers wrap before they are compared.
+        terms = terms.double().masked_fill(~stored, -math.inf)
         return torch.cat([terms, terms.new_full((*terms.shape[:-1], 1), -math.inf)], -1).amax(-1)
 
     return (
@@ -297,7 +300,7 @@ def sparse_mask(rng, case):
     (other, _), options = partner(rng, case, case.shape), random_format(rng, COMPRESSED)
     return (
         lambda s: tse.to_ragged(s, *options, mask=other),
-        lambda dense, stored: dense * oracle.stored_in(other),
+        lambda dense, stored: masked_from_the_front(dense, oracle.stored_in(other)),
     )
 
 
@@ -346,12 +349,12 @@ def is_wrongly_marked(s):
 
 
 def keeps_narrow_indices(result, s):
-    """A ragged batch may be wider than its int32 indices reach, though torch's tensors may not."""
-    return (
-        all(isinstance(each, tse.RaggedSparse) for each in (result, s))
-        and result.plain_indices.is_set_to(s.plain_indices)
-        and max(s.shape) > torch.iinfo(s.plain_indices.dtype).max
-    )
+    """An operand may be wider than its int32 indices reach, though torch's check refuses that."""
+    if {result.layout, s.layout} - set(COMPRESSED):
+        return False
+    own, given = (oracle.arrays_of(each)[1] for each in (result, s))
+    is_kept = own.dtype == given.dtype and torch.equal(own, given)
+    return is_kept and max(s.shape) > torch.iinfo(given.dtype).max
 
 
 def check_answer(result, s, reference, others):
