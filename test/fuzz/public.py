@@ -349,11 +349,15 @@ def is_wrongly_marked(s):
 
 
 def keeps_narrow_indices(result, s):
-    """An operand may be wider than its int32 indices reach, though torch's check refuses that."""
-    if {result.layout, s.layout} - set(COMPRESSED):
+    """A ragged batch may be wider than its int32 indices reach. A torch tensor may not, unless the
+    operand was such a tensor already."""
+    is_ragged = isinstance(s, tse.RaggedSparse)
+    if isinstance(result, tse.RaggedSparse) != is_ragged or {result.layout, s.layout} - {
+        *COMPRESSED
+    }:
         return False
     own, given = (oracle.arrays_of(each)[1] for each in (result, s))
-    is_kept = own.dtype == given.dtype and torch.equal(own, given)
+    is_kept = own.is_set_to(given) if is_ragged else own.dtype == given.dtype and own.equal(given)
     return is_kept and max(s.shape) > torch.iinfo(given.dtype).max
 
 
