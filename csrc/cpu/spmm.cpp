@@ -23,6 +23,7 @@ template <class Stored>
 class Multiplier {
   using T = Accumulator<Stored>;
   static constexpr bool kWidens = !std::is_same_v<Stored, T>;
+  static constexpr int64_t kUsualWidth = 256 / sizeof(T);  // Of a panel.
 
  public:
   explicit Multiplier(const SpmmTask& task)
@@ -111,11 +112,17 @@ class Multiplier {
     product.first_entry = entries.begin;
   }
 
-  // With 32-byte vectors, well filled lines of floats gain more from runs that are twice as long
-  // than they lose by reading their entries twice as often, unless those are widened or unpacked.
-  bool prefers_half_panels(int64_t lanes) const {
-    return std::is_same_v<Stored, float> && !task_.is_packed && lanes == 8 && area_ == 1 &&
-           depth_ >= 256 && pattern_.nse / pattern_.all_lines() >= depth_ / 4;
+  int64_t widest_panel(int64_t lanes) const {
+    if (task_.block_rows > 1) {
+      return kUsualWidth;
+    }
+    // With 32-byte vectors, well filled lines of floats gain more from runs that are twice as long
+    // than they lose by reading their entries twice as often, unless those are widened or unpacked.
+    if (std::is_same_v<Stored, float> && !task_.is_packed && lanes == 8 && area_ == 1 &&
+        depth_ >= 256 && pattern_.nse / pattern_.all_lines() >= depth_ / 4) {
+      return kUsualWidth / 2;
+    }
+    return larger(kUsualWidth, simd::kWideVectors * lanes);
   }
 
   // A packed panel is aligned and stays in the L2 cache. It pays when its rows are used often.
@@ -123,18 +130,13 @@ class Multiplier {
     constexpr int64_t kCachedBytes = 1 << 19;
     const bool in_place = is_usable_in_place<Stored>(dense_, task_.columns);
     const int64_t lanes = simd::arithmetic<Stored>().lanes;
-    const auto usual_width = static_cast<int64_t>(256 / sizeof(T));
-    const int64_t widest = task_.block_rows > 1 ? usual_width
-                           : prefers_half_panels(lanes)
-                               ? usual_width / 2
-                               : larger(usual_width, simd::kWideVectors * lanes);
-    panel_width_ = smaller(widest, task_.columns);
+    panel_width_ = smaller(widest_panel(lanes), task_.columns);
     panel_stride_ = panel_width_ == 1 ? 1 : round_up(panel_width_, lanes);
     run_ = run_length(pattern_, task_.block_columns, panel_stride_ * sizeof(T),
                       /*is_for_l1=*/task_.block_rows == 1);
-    if (run_ == INT64_MAX &&
-        task_.block_rows == 1) {  // Rows come from memory, best in long pieces.
-      panel_width_ = smaller(2 * usual_width, task_.columns);
+    if (run_ == INT64_MAX && task_.block_rows == 1) {
+      // Rows come from memory, best in long pieces.
+      panel_width_ = smaller(2 * kUsualWidth, task_.columns);
       panel_stride_ = panel_width_ < lanes ? panel_width_ : round_up(panel_width_, lanes);
     }
     const auto panel_bytes = static_cast<double>(depth_) * panel_stride_ * sizeof(T);
