@@ -76,9 +76,11 @@ struct Sums {
   template <class Lanes>
   SPARSE_HD void load(const T* from, int64_t stride, Lanes lanes) {
     SPARSE_UNROLL
-    for (int n = 0; n < kRows * kVectors; ++n) {
-      at[n / kVectors][n % kVectors] =
-          lanes.load(from + n / kVectors * stride + n % kVectors * kLanes<T>);
+    for (int row = 0; row < kRows; ++row) {
+      SPARSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        at[row][v] = lanes.load(from + row * stride + v * kLanes<T>);
+      }
     }
   }
 

@@ -28,16 +28,31 @@ using Vec = typename VectorOf<T, kLanes<T>>::type;
 template <class T>
 using Short = typename VectorOf<T, 16 / sizeof(T)>::type;
 
+// A real vector at any address. Through memcpy, GCC takes 32 bytes for an integer, and then keeps
+// each sum that is loaded or stored in two registers.
+template <class T>
+struct __attribute__((packed, may_alias)) InMemory {
+  Vec<T> vector;
+};
+
 template <class T>
 SPARSE_HD Vec<T> load(const T* from) {
-  Vec<T> v;
-  std::memcpy(&v, from, sizeof(v));
-  return v;
+  if constexpr (kIsComplex<T>) {
+    Vec<T> v;
+    std::memcpy(&v, from, sizeof(v));
+    return v;
+  } else {
+    return reinterpret_cast<const InMemory<T>*>(from)->vector;
+  }
 }
 
 template <class T>
 SPARSE_HD void store(T* to, Vec<T> v) {
-  std::memcpy(to, &v, sizeof(v));
+  if constexpr (kIsComplex<T>) {
+    std::memcpy(to, &v, sizeof(v));
+  } else {
+    reinterpret_cast<InMemory<T>*>(to)->vector = v;
+  }
 }
 
 // A store of an aligned vector that need not read its cache line first, and leaves it in no cache.
