@@ -89,6 +89,14 @@ def test_blocks_against_a_panel_that_outgrows_the_cache(dtype, block):
         check_matmul(other.mT, random_values((75, 4032), dtype), False)
 
 
+@pytest.mark.parametrize("dtype", HALF_AND_FULL, ids=str)
+@pytest.mark.parametrize("block", [(1, 8), (1, 12), (1, 16), (4, 4), (16, 1), (8, 8)], ids=str)
+def test_blocks_on_both_sides_of_each_change_of_kernel(dtype, block):
+    s = weight((48, 1056), 0.7, dtype, block)
+    for tokens in (3, 6, 7, 12, 13, 16, 24, 25, 32, 64):
+        check_matmul(s.mT, random_values((tokens, 1056), dtype), False)
+
+
 @pytest.mark.parametrize("dtype", [*HALF_AND_FULL, torch.float16], ids=str)
 @pytest.mark.parametrize("depth", [32, 41, 90, 200])
 def test_the_masked_product_by_panels(dtype, depth):

@@ -29,9 +29,15 @@ bool suits_dots(const SpmmTask& task) {
                             (task.block_rows == 1 || task.values.row_stride == width);
   const bool reads_most_of_the_vectors =
       2 * task.pattern.nse >= task.pattern.matrices * task.pattern.width;
+  // Dots cost in proportion to the columns, and tiles to the registers that those start. Only
+  // blocks of several registers are still ahead beyond one.
+  const int64_t registers = ceil_div(task.columns, lanes);
+  const bool is_large = task.block_rows > 2 && task.block_rows * width >= 4 * lanes;
+  const bool tiles_would_idle =
+      4 * task.columns <= 3 * registers * lanes && registers <= (is_large ? 2 : 1);
   return has_plain_values(task) && is_row_major && reads_most_of_the_vectors &&
          task.block_rows * width % lanes == 0 && (width % lanes == 0 || lanes % width == 0) &&
-         task.columns < (task.block_rows > 2 ? 2 * lanes : lanes);
+         tiles_would_idle;
 }
 
 // One thread's part.
