@@ -20,19 +20,39 @@ SPARSE_HD void prefetch_index(IndexArray plain, int64_t entry) {
   prefetch(plain.data, static_cast<uint64_t>(entry) << (plain.wide ? 3 : 2));
 }
 
+// An entry's columns: one, a multiple of four, or any number.
+enum class Width { One, Fours, Any };
+
+// Where rows are short, the values are many of the loads, and so four come in one.
+template <class T, int kVectors>
+constexpr bool kLoadsFour = (kVectors < kWideVectors) &&
+                            (kVectorBytes > 16) && std::is_same_v<T, float>;
+
+// Adds four values that lie side by side, times the rows that row_of(0) to row_of(3) give.
+template <int kVectors, int kParts, class RowOf, class Lanes>
+SPARSE_HD void add_four(Sums<float, 1, kVectors> (&sums)[kParts], const float* values,
+                        const RowOf& row_of, Lanes lanes) {
+  Vec<float> factors[4];
+  splat_four(values, factors);
+  SPARSE_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    sums[step % kParts].add_row(factors[step], in_register(row_of(step)), lanes);
+  }
+}
+
 // The lines take the dense rows a run at a time, which then stays in the L1 cache. Between runs
 // their sums wait in `out`. Narrow sums have several parts, so that no addition waits for the last.
-template <class T, int kVectors, bool kIsSingle, class Plain, class Lanes>
+template <class T, int kVectors, Width kWidth, class Plain, class Lanes>
 __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, Plain plain,
                                                  int64_t column, Lanes lanes) {
   constexpr int kParts = smaller(kWideVectors / kVectors, 4);
-  // Where rows are short, the values are many of the loads, and so four come in one.
-  constexpr bool kLoadsFour =
-      kIsSingle && kParts > 1 && kVectorBytes > 16 && std::is_same_v<T, float>;
-  constexpr int kStep = kLoadsFour ? 4 : kIsSingle ? larger(kParts, 2) : kParts;
+  constexpr bool kTakesFour = kWidth == Width::One && kLoadsFour<T, kVectors>;
+  constexpr int kStep = kWidth == Width::Fours ? 1
+                        : kWidth == Width::Any ? kParts
+                                               : larger(kParts, kTakesFour ? 4 : 2);
   constexpr int kLinesAhead = 2;
   const LineProduct<T> p = product;
-  const int64_t depth = kIsSingle ? 1 : p.block_columns;
+  const int64_t depth = kWidth == Width::One ? 1 : p.block_columns;
   const T* dense = p.dense + column;
   const int64_t lines = p.end - p.begin;
   const bool streams = p.may_stream && p.run >= p.width && kVectors * kVectorBytes >= 64 &&
@@ -57,10 +77,16 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       }
       const auto add = [&](int64_t entry, Sums<T, 1, kVectors> & to)
           __attribute__((always_inline)) {
+        const T* values = p.block.data + (entry - p.first_entry) * depth;
         const T* row = dense + plain[entry] * depth * p.dense_stride;
-        for (int64_t k = 0; k < depth; ++k) {
-          to.add(p.block.data + (entry - p.first_entry) * depth + k, 0,
-                 in_register(row + k * p.dense_stride), lanes);
+        for (int64_t k = 0; k < depth; k += kWidth == Width::Fours ? 4 : 1) {
+          if constexpr (kWidth == Width::Fours) {
+            add_four(
+                sums, values + k, [&](int step) { return row + (k + step) * p.dense_stride; },
+                lanes);
+          } else {
+            to.add(values + k, 0, in_register(row + k * p.dense_stride), lanes);
+          }
         }
       };
       int64_t entry = cursors[i];
@@ -69,14 +95,11 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       for (; entry + kStep <= end && plain[entry + kStep - 1] < bound; entry += kStep) {
         prefetch(p.block.data, (entry - p.first_entry + lead) * depth * sizeof(T));
         prefetch_index(plain, entry + lead);
-        if constexpr (kLoadsFour) {
-          Vec<T> factors[4];
-          splat_four(p.block.data + (entry - p.first_entry), factors);
-          SPARSE_UNROLL
-          for (int step = 0; step < kStep; ++step) {
-            sums[step % kParts].add_row(
-                factors[step], in_register(dense + plain[entry + step] * p.dense_stride), lanes);
-          }
+        if constexpr (kTakesFour) {
+          const auto row_of = [&](int step) {
+            return dense + plain[entry + step] * p.dense_stride;
+          };
+          add_four(sums, p.block.data + (entry - p.first_entry), row_of, lanes);
         } else {
           SPARSE_UNROLL
           for (int step = 0; step < kStep; ++step) {

@@ -115,11 +115,14 @@ struct RowColumns {
   template <int kVectors, class Lanes>
   void operator()(int64_t column, Lanes lanes) const {
     if (p.short_plain != nullptr) {
-      multiply_elements<T, kVectors, true>(p, p.short_plain, column, lanes);
+      multiply_elements<T, kVectors, Width::One>(p, p.short_plain, column, lanes);
     } else if (p.block_columns == 1) {
-      multiply_elements<T, kVectors, true>(p, p.plain, column, lanes);
+      multiply_elements<T, kVectors, Width::One>(p, p.plain, column, lanes);
+    } else if (p.block_columns % 4 == 0 && p.block_columns > 4) {
+      constexpr Width kWidth = kLoadsFour<T, kVectors> ? Width::Fours : Width::Any;
+      multiply_elements<T, kVectors, kWidth>(p, p.plain, column, lanes);
     } else {
-      multiply_elements<T, kVectors, false>(p, p.plain, column, lanes);
+      multiply_elements<T, kVectors, Width::Any>(p, p.plain, column, lanes);
     }
   }
 };
