@@ -29,7 +29,7 @@ def collate(graphs):
 
 
 def with_self_loops(adjacency):
-    return adjacency + tse.diag(torch.ones(len(adjacency), device=adjacency.device))
+    return adjacency + tse.diag(adjacency.values.new_ones(len(adjacency)))
 
 
 class GCN(nn.Module):

@@ -95,6 +95,16 @@ def test_a_graph_layer_matches_pytorch_geometric(graph_network, layer):
     torch.testing.assert_close(*((out, torch.autograd.grad(out.sin().sum(), x)) for out in outputs))
 
 
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_graph_layer_keeps_a_half_type(graph_network, layer):
+    adjacency, x, _ = graph_network.random_graph()
+    full = getattr(graph_network, layer)(x.shape[1], 8)
+    expected = full(full.prepare(adjacency), x)
+    half = full.half()
+    actual = half(half.prepare(adjacency.half()), x.half())
+    torch.testing.assert_close(actual, expected.half(), rtol=0.01, atol=0.01)
+
+
 def test_demo_takes_pattern_files(run, tmp_path):
     (tmp_path / "a.smtx").write_text("2, 4, 1\n0 1 1\n3\n")
     (tmp_path / "b.smtx").write_text("2, 4, 2\n0 1 2\n0 2\n")
