@@ -71,7 +71,9 @@ if "peers" in tables:
 if "overhead" in tables:
     reports.overhead(setting)
 if "scaling" in tables:
-    reports.scaling(rows, setting, options.rounds, options.targets)
+    # Whole jobs have no bound on memory, and take long at ten times their size.
+    scaled = rows if options.rows else [row for row in rows if row.memory_bound]
+    reports.scaling(scaled, setting, options.rounds, options.targets)
 if "sweep" in tables:
     maps = sweep(setting, options.rounds)
     if options.plots:
