@@ -75,17 +75,17 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       if (first > 0) {
         sums[0].load(out, 0, lanes);
       }
-      const auto add = [&](int64_t entry, Sums<T, 1, kVectors> & to)
-          __attribute__((always_inline)) {
+      const auto add = [&](int64_t entry, int part) __attribute__((always_inline)) {
         const T* values = p.block.data + (entry - p.first_entry) * depth;
         const T* row = dense + plain[entry] * depth * p.dense_stride;
-        for (int64_t k = 0; k < depth; k += kWidth == Width::Fours ? 4 : 1) {
-          if constexpr (kWidth == Width::Fours) {
-            add_four(
-                sums, values + k, [&](int step) { return row + (k + step) * p.dense_stride; },
-                lanes);
-          } else {
-            to.add(values + k, 0, in_register(row + k * p.dense_stride), lanes);
+        if constexpr (kWidth == Width::Fours) {  // One entry fills all the parts.
+          for (int64_t k = 0; k < depth; k += 4) {
+            const auto row_of = [&](int step) { return row + (k + step) * p.dense_stride; };
+            add_four(sums, values + k, row_of, lanes);
+          }
+        } else {
+          for (int64_t k = 0; k < depth; ++k) {
+            sums[part].add(values + k, 0, in_register(row + k * p.dense_stride), lanes);
           }
         }
       };
@@ -103,12 +103,12 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
         } else {
           SPARSE_UNROLL
           for (int step = 0; step < kStep; ++step) {
-            add(entry + step, sums[step % kParts]);
+            add(entry + step, step % kParts);
           }
         }
       }
       for (; is_last && entry < end; ++entry) {
-        add(entry, sums[0]);
+        add(entry, 0);
       }
       cursors[i] = entry;
       SPARSE_UNROLL
