@@ -1,4 +1,6 @@
 import argparse
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from . import (  # noqa: F401
     array_rows,
     attention_rows,
     compute_rows,
+    gpu_attention_rows,
+    gpu_layer_rows,
     gpu_rows,
     layer_rows,
     measure,
@@ -37,6 +41,9 @@ parser.add_argument(
     "--gpu-rows", action="store_true", help="only those made for a GPU, on any device"
 )
 parser.add_argument("--targets", action="store_true", help="show what each row aims at")
+parser.add_argument("--profile", action="store_true", help="list each row's longest CUDA kernels")
+parser.add_argument("--no-peers", action="store_true", help="time our own code alone")
+parser.add_argument("--after", metavar="ROW", help="start at the row after this one")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="a folder with dlmc/")
 parser.add_argument("--plots", type=Path, help="a folder to draw the plots in")
@@ -49,12 +56,16 @@ if options.plots:
 
 warnings.filterwarnings("ignore", "Sparse .*")
 scale = options.scale or (8 if options.device == "cuda" else 1)
-setting = Setting(options.device, getattr(torch, options.dtype), scale, options.data)
+setting = Setting(
+    options.device, getattr(torch, options.dtype), scale, options.data, not options.no_peers
+)
 tables = TABLES if "all" in options.tables else options.tables
 every_row = GPU_ROWS if options.gpu_rows else GPU_ROWS + ROWS if options.device == "cuda" else ROWS
 rows = [
     row for row in every_row if not options.rows or any(part in row.name for part in options.rows)
 ]
+if options.after:
+    rows = rows[[row.name for row in rows].index(options.after) + 1 :]
 threads = torch.get_num_threads()
 print(f"{options.dtype}, {scale} times the base size")
 if options.device == "cuda":
@@ -64,8 +75,14 @@ else:
     peak = measure.fma_peak(threads)
     print(f"torch {torch.__version__}, {threads} threads, {vectors}, FMA peak {peak:.0f} GFLOP/s")
 
+failed = []
 if "peers" in tables:
-    ratios = reports.against_peers(rows, setting, options.rounds, options.targets)
+    try:
+        ratios, failed = reports.against_peers(rows, setting, options)
+    except reports.LostDevice as lost:
+        (row,) = lost.args
+        subprocess.run([sys.executable, "-m", "benchmarks", *sys.argv[1:], f"--after={row.name}"])
+        raise SystemExit(f"A kernel faulted in: {row.name}") from None
     if options.plots:
         plots.draw_ratios(ratios, options.plots / "ratios.png")
 if "overhead" in tables:
@@ -82,3 +99,5 @@ if "lengths" in tables:
     curves = lengths(setting, options.rounds)
     if options.plots:
         plots.draw_lengths(curves, options.plots / "attention.png")
+if failed:
+    raise SystemExit(f"These rows failed: {'; '.join(failed)}")

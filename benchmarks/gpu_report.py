@@ -22,6 +22,16 @@ CORES = len(os.sched_getaffinity(0))
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SHOWN_LINES = 60
 
+FIRST_TESTS = ("test_gpu.py", "test_cuda_kernels.py", "test_attention.py", "test_compact.py")
+
+# The most telling first. The peers of the last take long to compile.
+TIMED_ROWS = [
+    ["--dtype=bfloat16", "--gpu-rows", "layers", "gradient", "experts", "product", "softmax"],
+    ["--dtype=float32", "100M", "huge line", "to ", "reshape", "CSR", "graph", "vector", "sums"],
+    ["--dtype=bfloat16", "SmolLM2", "training step,", "layer's training", "uneven", "decoding"],
+    ["--dtype=bfloat16", "--gpu-rows", "attention"],
+]
+
 # Small inputs that reach the conversion, product and softmax kernels of every layout.
 SANITIZED_TESTS = [
     ("test_products.py", "every_tile and contiguous and (float32 or bfloat16)"),
@@ -80,7 +90,7 @@ def section(stage, command, verdict, output):
 
 
 def write_report(stages, path):
-    """Whether all passed. Time that a stage leaves goes to the next. The first must pass."""
+    """Whether all passed. Time that a stage leaves goes to the next. A failed build ends it."""
     deadline, verdicts = time.monotonic(), []
     for stage in stages:
         start, deadline = time.monotonic(), deadline + stage.seconds
@@ -92,23 +102,24 @@ def write_report(stages, path):
                 verdicts.append(verdict)
                 report.write(section(stage, command, verdict, output))
             report.write(f"This took {time.monotonic() - start:.0f} seconds.\n\n")
-        if stage is stages[0] and set(verdicts) != {"passed"}:
+        if stage.title == "Build" and set(verdicts) != {"passed"}:
             break
     return set(verdicts) == {"passed"}
 
 
-def stages_for(is_rehearsal):
-    device = "emulated" if is_rehearsal else "cuda"
-    tests = [
-        *PYTEST,
-        f"--devices={device}",
-        "--hypothesis-profile=brief",
-    ]
+def test_files():
+    """Those with tests for a GPU, the most telling first."""
     files = [
         path.relative_to(ROOT)
         for path in sorted(ROOT.glob("test/test_*.py"))
         if path.name == "test_gpu.py" or "(device" in path.read_text()
     ]
+    return sorted(files, key=lambda path: path.name not in FIRST_TESTS)
+
+
+def stages_for(is_rehearsal):
+    device = "emulated" if is_rehearsal else "cuda"
+    tests = [*PYTEST, f"--devices={device}", "--hypothesis-profile=brief"]
     sanitizer = shutil.which("compute-sanitizer") or Path(
         os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "compute-sanitizer"
     )
@@ -122,15 +133,8 @@ def stages_for(is_rehearsal):
         for tool in (["memcheck"] if is_rehearsal else ["memcheck", "racecheck"])
         for file, selection in SANITIZED_TESTS
     ]
-    benchmark = [sys.executable, "-m", "benchmarks", "--tables=peers", "--targets", "--rounds=5"]
-    benchmark += ["--device=cpu" if is_rehearsal else "--device=cuda"]
-    selections = [
-        ["--dtype=bfloat16", "--gpu-rows", "product", "softmax"],
-        ["--dtype=float32", "to ", "reshape", "CSR", "graph", "vector"],
-        ["--dtype=bfloat16", "--gpu-rows", "attention"],  # Its peer takes long to compile.
-    ]
-    if is_rehearsal:
-        selections = [["--gpu-rows", "32x32"], ["to BSR"]]
+    benchmark = [sys.executable, "-m", "benchmarks", "--tables=peers", "--targets"]
+    benchmark += ["--rounds=1"] if is_rehearsal else ["--device=cuda", "--profile"]
     one_thread = {"OMP_NUM_THREADS": "1"}
     return [
         Stage(
@@ -141,24 +145,19 @@ def stages_for(is_rehearsal):
         ),
         Stage(
             "Tests",
-            [[*tests, file, "-k", f"{device} or test_gpu"] for file in files],
-            160,
+            [[*tests, file, "-k", f"{device} or test_gpu"] for file in test_files()],
+            140,
             CORES,
             one_thread,
         ),
+        Stage("Benchmark", [[*benchmark, *rows] for rows in TIMED_ROWS], 200, is_markdown=True),
         # Without torch's caching, memcheck knows where each tensor ends.
         Stage(
             "compute-sanitizer",
             sanitized,
-            120,
+            80,
             CORES,
             one_thread | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-        ),
-        Stage(
-            "Benchmark",
-            [[*benchmark, *selection] for selection in selections],
-            140,
-            is_markdown=True,
         ),
     ]
 
@@ -174,6 +173,7 @@ def main():
     parser.add_argument(
         "--slowdown", type=float, default=1, help="multiplies the time that is allowed"
     )
+    parser.add_argument("--skip", nargs="+", default=[], metavar="STAGE", help="by their titles")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         raise SystemExit("no GPU is visible to torch")
@@ -186,7 +186,7 @@ def main():
     options.out.write_text(
         f"# GPU report: {device}\n\ntorch {torch.__version__}, {CORES} cores\n\n"
     )
-    stages = stages_for(options.rehearse)
+    stages = [stage for stage in stages_for(options.rehearse) if stage.title not in options.skip]
     for stage in stages:
         stage.seconds *= options.slowdown
     has_passed = write_report(stages, options.out)

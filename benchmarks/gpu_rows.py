@@ -1,17 +1,15 @@
-"""Rows for tensor cores and a GPU's memory. They are meant for half types."""
+"""Products and reductions at a GPU's sizes, on even patterns and on those with one huge line."""
 
 import math
 
 import torch
-from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 import torch_sparse_ext as tse
 
 from . import inputs
 from .compute_rows import by_triton, stacked
 from .structure_rows import BSR, CSR
-from .workload import GPU_ROWS, Contender, Workload, row
+from .workload import Contender, Workload, gpu_row
 
 DEPTH = 128
 
@@ -19,7 +17,7 @@ DEPTH = 128
 def rows_by_block(name, blocks):
     def register(build):
         for block in blocks:
-            row(f"{name}, {block}x{block}", 1, None, GPU_ROWS, block=block)(build)
+            gpu_row(f"{name}, {block}x{block}", block=block)(build)
         return build
 
     return register
@@ -78,29 +76,84 @@ def softmax(setting, block):
     return Workload(ours, peers, as_dense, input_bytes=r.values.nbytes, shared_bytes=indices)
 
 
-@rows_by_block("causal attention", (32, 128))
-def attention(setting, block):
-    """Forward only, with 8 heads of width 64."""
-    tokens = 512 * setting.scale
-    q, k, v = (inputs.randn(setting, 1, 8, tokens, 64) for _ in range(3))
-    allowed = torch.ones(tokens, tokens, dtype=torch.bool, device=setting.device).tril()
-    mask = tse.to_ragged(allowed.expand(1, 8, -1, -1), BSR, block)
-    blocks = flex_attention.create_block_mask(
-        lambda b, h, query, key: query >= key, None, None, tokens, tokens, setting.device, block
+@gpu_row("row maxima of 100M entries", reduce=lambda x: x.amax(1))
+@gpu_row("row sums of 100M entries", reduce=lambda x: x.sum(1))
+@gpu_row("sum of 100M entries", reduce=lambda x: x.sum())
+def reduction(setting, reduce):
+    """A full matrix, so that the peer is torch's own reduction of the same values."""
+    dense = torch.rand(1536 * setting.scale, 1024 * setting.scale, dtype=setting.dtype) + 0.5
+    r = tse.to_ragged(dense, CSR)
+    peers = {"dense": Contender(lambda: reduce(dense))}
+    return Workload(Contender(lambda: reduce(r)), peers, input_bytes=dense.nbytes)
+
+
+def even_and_uneven(setting, block):
+    """Two square patterns with the same NSE. In the second, one line has half of it."""
+    lines = 65536 * setting.scale // block
+
+    def pattern(rows):
+        columns = torch.cat([torch.arange(lines), torch.randint(lines, (lines,))])
+        ones = torch.ones(2 * lines)
+        grid = tse.RaggedSparse.from_triplets(ones, (rows, columns), (lines, lines))
+        shape = (len(grid.values), *[block, block] * (block > 1))
+        indices = grid.compressed_indices, grid.plain_indices
+        values, side = inputs.randn(setting, *shape), lines * block
+        return tse.RaggedSparse(*indices, values, (side, side), BSR if block > 1 else CSR).clone()
+
+    rows = torch.randint(lines, (2 * lines,))
+    return pattern(rows), pattern(rows.masked_fill(torch.arange(2 * lines) < lines, lines // 3))
+
+
+def with_backward(x, out):
+    return torch.autograd.grad(out, x, out.detach())
+
+
+# Each takes the pattern, a strided operand and an even pattern.
+ON_A_HUGE_LINE = {
+    "product": (1, lambda r, x, _: r @ x),
+    "product of 32x32 blocks": (32, lambda r, x, _: r @ x),
+    "amax product": (1, lambda r, x, _: with_backward(x, tse.matmul(r, x, reduce="amax"))),
+    "sparse x sparse": (1, lambda r, _, even: r @ even),
+    "softmax": (1, lambda r, *_: tse.softmax(r)),
+    "row sums": (1, lambda r, *_: r.sum(1)),
+    "row maxima": (1, lambda r, *_: r.amax(1)),
+}
+
+
+def huge_line(setting, block, operation):
+    """It has no peer. The time to compare with is our own on the even pattern."""
+    even, uneven = even_and_uneven(setting, block)
+    x = inputs.randn(setting, len(even), 64).requires_grad_()
+    beside = {"even": Contender(lambda: operation(even, x, even))}
+    return Workload(Contender(lambda: operation(uneven, x, even)), beside=beside)
+
+
+for name, (side, function) in ON_A_HUGE_LINE.items():
+    gpu_row(f"one huge line: {name}", block=side, operation=function)(huge_line)
+
+
+@gpu_row("50 steps of conjugate gradients")
+def conjugate_gradients(setting):
+    """The same Python loop over each product, in float64, on a grid of 200^3 at a GPU's scale."""
+    side = 25 * setting.scale
+    nodes = torch.arange(side**3).view(side, side, side)
+    edges = torch.cat(
+        [torch.stack([nodes.narrow(d, i, side - 1).flatten() for i in (0, 1)]) for d in range(3)], 1
     )
-    flex = torch.compile(flex_attention.flex_attention, dynamic=False)
-    # Its tiles must divide the mask's blocks.
-    tiles = {"BLOCK_M": block, "BLOCK_N": block} if block < 128 else None
+    indices = torch.cat([edges, edges.flip(0), nodes.flatten().expand(2, -1)], 1).int()
+    values = torch.where(indices[0] == indices[1], 6.0, -1.0).double()
+    r = tse.RaggedSparse.from_triplets(values, indices, (side**3,) * 2)
+    b, padded = torch.randn(side**3, dtype=torch.float64), r.to_padded()
 
-    def flash():
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            return scaled_dot_product_attention(q, k, v, is_causal=True)
+    def solve(matrix):
+        x, residual, direction, norm = torch.zeros_like(b), b.clone(), b.clone(), b @ b
+        for _ in range(50):
+            image = matrix @ direction
+            step = norm / (direction @ image)
+            x.addcmul_(direction, step)
+            residual.addcmul_(image, step, value=-1)
+            norm, before = residual @ residual, norm
+            direction = torch.addcmul(residual, direction, norm / before)
+        return x
 
-    def ours():
-        return tse.attention(q, k, v, mask)
-
-    peers = {
-        "FlexAttention": Contender(lambda: flex(q, k, v, block_mask=blocks, kernel_options=tiles)),
-        "flash attention": Contender(flash),
-    }
-    return Workload(Contender(ours), peers, flops=4 * mask.values.numel() * 64)
+    return Workload(Contender(lambda: solve(r)), {"cuSPARSE": Contender(lambda: solve(padded))})

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -40,6 +41,40 @@ def medians(contenders, device, rounds):
         for name, contender in contenders.items():
             times[name].append(time_once(contender, device))
     return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def replayed(contender, device):
+    """The same work as a CUDA graph, which leaves out the host's time. A CPU has no graphs."""
+    if device != "cuda":
+        return contender
+    arguments, stream, graph = contender.prepare(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            contender.run(*arguments)
+    with torch.cuda.graph(graph, stream=stream):
+        result = contender.run(*arguments)
+
+    def run(_inputs=(contender, arguments)):  # The graph reads their memory.
+        graph.replay()
+        return result
+
+    return Contender(run)
+
+
+def kernel_times(contender):
+    """The microseconds that one call spends in each CUDA kernel, longest first."""
+    arguments = contender.prepare()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        contender.run(*arguments)
+        torch.cuda.synchronize()
+    times = Counter()
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            name = re.sub(r"^void |\(anonymous namespace\)::|\w+::", "", event.name)
+            times[name.split("(")[0][:60]] += event.device_time
+    return times.most_common()
 
 
 def bytes_in(result):

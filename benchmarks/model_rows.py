@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import itertools
 
 import torch
@@ -10,7 +11,7 @@ import torch_sparse_ext as tse
 
 from .layer_rows import pruned, sparse_layer
 from .structure_rows import BSR
-from .workload import Contender, Workload, row
+from .workload import Contender, Unavailable, Workload, row
 
 # SmolLM2-135M. Random weights take the same time as the trained ones, and need no download.
 SMOL_LM = {
@@ -28,6 +29,8 @@ PROMPT, DECODED = 128, 8
 @torch.no_grad()
 def language_models(setting):
     """The masked dense model, and its compact twin."""
+    if importlib.util.find_spec("transformers") is None:
+        raise Unavailable("it needs transformers")
     from transformers import LlamaConfig, LlamaForCausalLM
 
     dense = LlamaForCausalLM(LlamaConfig(**SMOL_LM)).eval().to(setting.device, setting.dtype)
@@ -62,7 +65,9 @@ def language_model(setting, decodes):
     def contender(model):
         if not decodes:
             return Contender(lambda: read(model).logits)
-        cache = read(model).cache
+        cache = getattr(read(model), "cache", None)
+        if cache is None:
+            raise Unavailable("it needs a newer transformers, whose models return a `cache`")
         return Contender(functools.partial(decode, model), lambda: (copy.deepcopy(cache),))
 
     weights = sum(each.numel() for each in ours.model.layers.parameters())

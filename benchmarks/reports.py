@@ -3,6 +3,7 @@
 import functools
 import statistics
 import timeit
+import traceback
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,11 @@ import torch
 import torch_sparse_ext as tse
 
 from . import inputs, measure
-from .workload import Contender, Row, Workload
+from .workload import Contender, Row, Unavailable, Workload
+
+
+class LostDevice(Exception):
+    """Its argument is the row at which a kernel faulted."""
 
 
 def print_line(*cells):
@@ -25,7 +30,12 @@ def print_header(*cells):
 
 def build(row, setting):
     torch.manual_seed(0)
-    return row.build(setting)
+    with torch.device(setting.device):
+        return row.build(setting)
+
+
+def first_line(error):
+    return (str(error) or repr(error)).splitlines()[0][:80]
 
 
 def tolerance_for(result):
@@ -43,7 +53,7 @@ def working_peers(workload, result):
         try:
             theirs = peer.run(*peer.prepare())
         except Exception as error:  # Triton and torch.compile refuse in many ways.
-            notes.append(f"{name} fails: {(str(error) or repr(error)).splitlines()[0][:60]}")
+            notes.append(f"{name} fails: {first_line(error)}")
             continue
         for ours, other in zip(expected, workload.comparable(theirs), strict=True):
             tolerance = tolerance_for(ours)
@@ -66,31 +76,56 @@ def limit_of(workload, result, ms, setting):
     return f"{workload.flops / peak / 1e6:.2f} ms ({rate / peak:.0%} of peak)"
 
 
-def against_peers(rows, setting, rounds, with_targets):
-    """Returns each row's ratio."""
+def profile_note(contender):
+    times = measure.kernel_times(contender)
+    longest = ", ".join(f"`{name}` {time:.1f}" for name, time in times[:4])
+    return f"kernels {sum(time for _, time in times):.1f} µs: {longest}"
+
+
+def print_row(row, setting, options):
+    """Returns its ratio."""
     unit, per_ms = setting.unit
+    workload = build(row, setting)
+    result = workload.ours.run(*workload.ours.prepare())
+    peers, notes = working_peers(workload, result) if setting.with_peers else ({}, [])
+    times = measure.medians({"ours": workload.ours, **peers}, setting.device, options.rounds)
+    times |= measure.medians(workload.beside, setting.device, options.rounds)
+    ranked = sorted(peers, key=times.get)
+    ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
+    target = f" ({'short of' if ratio < row.target else 'meets'} {row.target:g})"
+    notes += [f"{name} {times[name] * per_ms:.2f} {unit}" for name in workload.beside]
+    notes += [profile_note(workload.ours)] if options.profile else []
+    print_line(
+        row.name,
+        f"{times['ours'] * per_ms:.2f}",
+        "; ".join(f"{name} {times[name] * per_ms:.2f}" for name in ranked),
+        f"{ratio:.{1 if ratio >= 3 else 2}f}" + target * options.targets if ranked else "",
+        limit_of(workload, result, times["ours"], setting),
+        "; ".join(filter(None, [*notes, workload.note])),
+    )
+    return ratio
+
+
+def against_peers(rows, setting, options):
+    """Returns each row's ratio, and the names of those that failed.
+
+    It stops early only at a fault on the GPU, which ends this process's use of it.
+    """
+    unit, _ = setting.unit
     print_header("row", f"ours ({unit})", f"peers ({unit})", "ratio", "limit", "notes")
-    ratios = {}
+    ratios, failed = {}, []
     for row in rows:
-        workload = build(row, setting)
-        result = workload.ours.run(*workload.ours.prepare())
-        peers, notes = working_peers(workload, result)
-        times = measure.medians({"ours": workload.ours, **peers}, setting.device, rounds)
-        times |= measure.medians(workload.beside, setting.device, rounds)
-        ranked = sorted(peers, key=times.get)
-        ratio = times[ranked[0]] / times["ours"] if ranked else float("nan")
-        ratios[row.name] = ratio
-        target = f" ({'short of' if ratio < row.target else 'meets'} {row.target:g})"
-        notes += [f"{name} {times[name] * per_ms:.2f} {unit}" for name in workload.beside]
-        print_line(
-            row.name,
-            f"{times['ours'] * per_ms:.2f}",
-            "; ".join(f"{name} {times[name] * per_ms:.2f}" for name in ranked),
-            f"{ratio:.{1 if ratio >= 3 else 2}f}" + target * with_targets,
-            limit_of(workload, result, times["ours"], setting),
-            "; ".join(filter(None, [*notes, workload.note])),
-        )
-    return ratios
+        try:
+            ratios[row.name] = print_row(row, setting, options)
+        except Unavailable as reason:
+            print_line(row.name, *[""] * 4, f"skipped: {reason}")
+        except Exception as error:
+            traceback.print_exc()
+            print_line(row.name, *[""] * 4, f"failed: {first_line(error)}")
+            failed.append(row.name)
+            if isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error):
+                raise LostDevice(row) from None
+    return ratios, failed
 
 
 def on_threads(count, contender):

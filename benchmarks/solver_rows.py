@@ -24,7 +24,7 @@ def along_a_diagonal(setting, name):
         import scipy.io
 
         matrix, note = scipy.io.mmread(path, spmatrix=False), ""
-        indices = torch.stack([torch.from_numpy(each).long() for each in matrix.coords])
+        indices = torch.stack([torch.as_tensor(each).long() for each in matrix.coords])
     else:
         rows, note = torch.randint(size, (nse,)), "generated pattern: no data folder"
         indices = torch.stack([rows, (rows + torch.randint(-200, 200, (nse,))) % size])

@@ -21,7 +21,7 @@ def entries(result):
         arrays = result.compressed_indices, result.plain_indices, result.values
         result = torch.sparse_compressed_tensor(*arrays, result.shape, layout=result.layout)
     if isinstance(result, torch.Tensor):
-        result = result.to_sparse_coo().coalesce().cpu()
+        result = result.to_sparse_coo().coalesce()
         indices, values = result.indices(), result.values()
     else:
         result = result if hasattr(result, "coords") else result.tocoo()

@@ -46,6 +46,10 @@ class Workload:
     note: str = ""
 
 
+class Unavailable(Exception):
+    """A row needs something that is not installed, or is too old."""
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -64,3 +68,7 @@ def row(name, target, memory_bound=1.5, among=ROWS, **arguments):
         return build
 
     return register
+
+
+def gpu_row(name, target=1, **arguments):
+    return row(name, target, None, GPU_ROWS, **arguments)
