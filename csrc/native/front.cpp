@@ -31,13 +31,13 @@ Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& value
   } else {
     sparse.check();
   }
-  PatternOwner::adopt(sparse.indices, /*are_ours=*/false);
+  PatternOwner::adopt(sparse.indices, PatternOwner::Origin::Unknown);
   return sparse;
 }
 
 RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape) {
   check_ragged_layout(result.format.layout);
-  PatternOwner::adopt(result.indices, /*are_ours=*/true);
+  PatternOwner::adopt(result.indices, PatternOwner::Origin::Result);
   const SymDimVector& shape = result.format.shape;
   RaggedResult arrays{result.indices[0], result.indices[1], result.values, std::nullopt};
   if (!std::equal(shape.begin(), shape.end(), input_shape.begin(), input_shape.end(),
@@ -112,7 +112,7 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   // For copies that Python makes.
   define(m, "_own_pattern(Tensor compressed, Tensor plain) -> ()",
          [](const Tensor& compressed, const Tensor& plain) {
-           PatternOwner::adopt({compressed, plain}, /*are_ours=*/true);
+           PatternOwner::adopt({compressed, plain}, PatternOwner::Origin::Copy);
          });
 }
 

@@ -60,7 +60,7 @@ Sparse compressed_arrays(const Tensor& tensor) {
     format.block_columns = values.size(plain.dim() + 1);
   }
   format.check();
-  PatternOwner::adopt(indices, /*are_ours=*/false);
+  PatternOwner::adopt(indices, PatternOwner::Origin::Unknown);
   const int64_t nse = plain.size(-1);
   if (batch_dims == 0) {
     return {alias(values, tensor), {alias(indices[0], tensor), alias(plain, tensor)}, format, nse};

@@ -22,13 +22,15 @@ Tensor Aids::get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make) {
 }
 
 int64_t Aids::longest_line(const Device& device, const SpmmTask& task) {
-  const Tensor sizes = get(sizes_, 0, [&] {
-    return device.send_to_host(
-        sizes_on_device(device, task.pattern.offsets, task.pattern.all_lines(), 1));
-  });
-  const int64_t longest =
-      sizes.defined() ? __atomic_load_n(sizes.const_data_ptr<int64_t>() + 1, __ATOMIC_RELAXED) : -1;
-  return longest < 0 ? task.longest_line : longest;
+  std::unique_lock lock(mutex_);
+  if (++requests_for_longest_ == 2) {
+    lock.unlock();  // ATen may call into Python.
+    auto sent = std::make_unique<Mailbox>(
+        sizes_on_device(device, task.pattern.offsets, task.pattern.all_lines(), 1).slice(0, 1));
+    lock.lock();
+    longest_line_ = std::move(sent);
+  }
+  return longest_line_ ? longest_line_->number().value_or(task.longest_line) : task.longest_line;
 }
 
 Tensor Aids::short_plain(const Device& device, const Compressed& pattern) {
@@ -39,12 +41,14 @@ Tensor Aids::short_plain(const Device& device, const Compressed& pattern) {
   });
 }
 
-Tensor Aids::bitmap(const Device& device, const Compressed& pattern, int64_t words) {
-  return get(bitmap_, pattern.width, [&] {
-    Tensor bits = device.empty({pattern.all_lines(), words}, at::kUInt64);
-    device.run(device.kernels().packing.write_bitmap, pattern, bits.mutable_data_ptr<uint64_t>());
-    return bits;
-  });
+Tensor Aids::bitmap(const Device& device, const Compressed& pattern) {
+  return get(bitmap_, pattern.width, [&] { return bitmap_of(device, pattern); });
+}
+
+Tensor bitmap_of(const Device& device, const Compressed& pattern) {
+  Tensor bits = device.empty({pattern.all_lines(), words_of_a_line(pattern)}, at::kUInt64);
+  device.run(device.kernels().packing.write_bitmap, pattern, bits.mutable_data_ptr<uint64_t>());
+  return bits;
 }
 
 }  // namespace sparse_ext

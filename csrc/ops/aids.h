@@ -7,8 +7,12 @@
 #include <mutex>
 
 #include "ops/device.h"
+#include "ops/mailbox.h"
 
 namespace sparse_ext {
+
+// The pattern's lines are sorted.
+Tensor bitmap_of(const Device& device, const Compressed& pattern);
 
 class Aids {
  public:
@@ -16,7 +20,7 @@ class Aids {
   int64_t longest_line(const Device& device, const SpmmTask& task);
   // These are as SpmmTask describes them, or undefined.
   Tensor short_plain(const Device& device, const Compressed& pattern);
-  Tensor bitmap(const Device& device, const Compressed& pattern, int64_t words);
+  Tensor bitmap(const Device& device, const Compressed& pattern);
 
  private:
   struct Aid {
@@ -27,7 +31,8 @@ class Aids {
   Tensor get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make);
 
   std::mutex mutex_;
-  Aid sizes_;
+  int64_t requests_for_longest_ = 0;
+  std::unique_ptr<Mailbox> longest_line_;
   Aid short_plain_;
   Aid bitmap_;
 };

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 
 #include <unistd.h>
 
@@ -92,9 +91,17 @@ bool Device::allows_tf32(Element element) const {
              at::Float32Precision::TF32;
 }
 
-Stream current_stream(c10::Device device) {
-  const bool has_kernels = device.is_cpu() || (device.is_cuda() && cuda_backend() != nullptr);
-  return has_kernels ? stream_of(backend_for(device), device) : nullptr;
+StreamState current_stream(c10::Device device) {
+  if (!device.is_cpu() && !(device.is_cuda() && cuda_backend() != nullptr)) {
+    return {};
+  }
+  const Backend& backend = backend_for(device);
+  const Stream stream = stream_of(backend, device);
+  if (backend.is_capturing == nullptr) {
+    return {stream};
+  }
+  const c10::DeviceGuard guard(device);  // The default stream is that of the current device.
+  return {stream, true, backend.is_capturing(stream)};
 }
 
 bool is_asynchronous(c10::Device device) {
@@ -126,8 +133,9 @@ void Device::check(const char* argument, const Tensor& tensor) const {
 }
 
 Tensor Device::empty(at::IntArrayRef sizes, ScalarType dtype) const {
-  Tensor tensor = device_.is_cpu() ? empty_on_cpu(sizes, dtype)
-                                   : at::empty(sizes, at::TensorOptions(device_).dtype(dtype));
+  Tensor tensor = is_asynchronous(device_)
+                      ? at::empty(sizes, at::TensorOptions(device_).dtype(dtype))
+                      : empty_on_cpu(sizes, dtype);
   if (backend_.on_allocate != nullptr) {
     backend_.on_allocate(tensor.mutable_data_ptr(), tensor.nbytes());
   }
@@ -172,11 +180,6 @@ Tensor Device::read_on_host(const Tensor& tensor) const {
     backend_.on_host_wait();
   }
   return device_.is_cpu() ? tensor : tensor.cpu();
-}
-
-Tensor Device::send_to_host(const Tensor& tensor) const {
-  const auto options = at::dtype(at::kLong).device(at::kCPU).pinned_memory(!device_.is_cpu());
-  return at::full(tensor.sizes(), -1, options).copy_(tensor, /*non_blocking=*/true);
 }
 
 }  // namespace sparse_ext

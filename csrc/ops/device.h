@@ -17,8 +17,13 @@ const Backend* cuda_backend();
 
 Element element_of(ScalarType dtype);
 
-// Null where there are no streams, or no kernels.
-Stream current_stream(c10::Device device);
+struct StreamState {
+  Stream stream = nullptr;  // Null where there are no streams, or no kernels.
+  bool has_graphs = false;
+  bool is_capturing = false;
+};
+
+StreamState current_stream(c10::Device device);
 
 // Whether the host has to wait to learn a size.
 bool is_asynchronous(c10::Device device);
@@ -75,8 +80,6 @@ class Device {
 
   // The only way in which the host waits for a device.
   Tensor read_on_host(const Tensor& tensor) const;
-  // Starts a copy of int64s that are not negative, and does not wait. Each is -1 until it arrives.
-  Tensor send_to_host(const Tensor& tensor) const;
 
  private:
   OperatorName name_;

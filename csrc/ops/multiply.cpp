@@ -250,9 +250,8 @@ class Multiplication {
         needs.scratch_bytes > 0 ? device_.empty({needs.scratch_bytes}, at::kByte) : Tensor();
     const Tensor short_plain =
         has_aids && needs.reads_short_plain ? aids_->short_plain(device_, task.pattern) : Tensor();
-    const Tensor bitmap = has_aids && needs.bitmap_words > 0
-                              ? aids_->bitmap(device_, task.pattern, needs.bitmap_words)
-                              : Tensor();
+    const Tensor bitmap =
+        has_aids && needs.bitmap_words > 0 ? aids_->bitmap(device_, task.pattern) : Tensor();
     task.scratch = data_of<void>(scratch);
     if (has_aids) {
       task.short_plain = data_of<uint16_t>(short_plain);

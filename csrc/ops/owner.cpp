@@ -33,7 +33,7 @@ void PatternOwner::doubt() {
   }
 }
 
-void PatternOwner::adopt(at::TensorList given, bool are_ours) {
+void PatternOwner::adopt(at::TensorList given, Origin origin) {
   const std::array indices{internals::unwrapped(given[0]), internals::unwrapped(given[1])};
   for (const Tensor& index : indices) {
     if (internals::is_traced(index) || index.is_meta() || index.layout() != at::kStrided ||
@@ -41,15 +41,16 @@ void PatternOwner::adopt(at::TensorList given, bool are_ours) {
       return;
     }
   }
+  const auto [stream, has_graphs, is_capturing] = current_stream(indices[1].device());
+  const bool are_ours = origin != Origin::Unknown && !is_capturing;
   const auto owner = std::dynamic_pointer_cast<PatternOwner>(internals::note_on(indices[1], [&] {
     return std::make_shared<PatternOwner>(are_ours ? at::TensorList(indices) : at::TensorList());
   }));
   if (owner == nullptr) {
     return;
   }
-  const Stream stream = current_stream(indices[1].device());
   const std::lock_guard lock(owner->mutex_);
-  if (std::exchange(owner->stream_, stream) != stream) {
+  if (!is_capturing && std::exchange(owner->stream_, stream) != stream) {
     owner->kept_.clear();
     owner->aids_.reset();
   }
@@ -58,7 +59,12 @@ void PatternOwner::adopt(at::TensorList given, bool are_ours) {
       owner->stamps_[0].is_of(indices[0]) && owner->stamps_[1].is_of(indices[1]);
   if (is_own_pair && !owner->fits(indices)) {
     owner->doubt();
-    owner->stamps_ = {Stamp(indices[0]), Stamp(indices[1])};
+    owner->stamps_ = {};
+    if (!has_graphs || (are_ours && origin == Origin::Copy)) {
+      owner->stamps_ = {Stamp(indices[0]), Stamp(indices[1])};
+    } else {
+      owner->kept_.clear();
+    }
   }
 }
 

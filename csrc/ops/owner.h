@@ -24,9 +24,18 @@ struct Regrouped {
 
 class PatternOwner final : public internals::Note {
  public:
+  enum class Origin {
+    Unknown,
+    Result,  // We made them, if they have no owner yet.
+    Copy,    // Likewise, and any change in place that no call has seen yet was ours.
+  };
+
   // Gives the indices an owner if they have none, and lets it follow changes made in place since.
-  // Version counters are trusted only for arrays that we made, which `are_ours` says of new ones.
-  static void adopt(at::TensorList indices, bool are_ours);
+  //
+  // Version counters are trusted only for arrays that we made. The replay of a CUDA graph writes
+  // without moving them, so on such a device that trust is not given under capture, and it ends
+  // with a change in place, which a graph may have recorded.
+  static void adopt(at::TensorList indices, Origin origin);
 
   // What one operator call may know and keep. With no owner that is nothing.
   class Visit {
