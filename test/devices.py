@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -34,17 +35,51 @@ def emulation():
     library.emulation_backend.restype = ctypes.c_void_p
     library.emulation_host_waits.restype = library.emulation_launches.restype = ctypes.c_int64
     library.emulation_violations.restype = library.emulation_kernels.restype = ctypes.c_char_p
+    library.emulation_loads.restype = ctypes.c_char_p
     library.emulation_traffic.restype = Traffic
     return library
 
 
 def launches_by_kernel():
     lines = emulation().emulation_kernels().decode().splitlines()
-    return Counter({name: int(count) for name, count in map(str.split, lines)})
+    launches = Counter()  # Two files may each have their copy of a kernel.
+    for name, count in map(str.split, lines):
+        launches[name] += int(count)
+    return launches
 
 
 def demangled(names):
     return subprocess.check_output(["c++filt"], input="\n".join(names), text=True).splitlines()
+
+
+@contextlib.contextmanager
+def launched():
+    """Afterwards, the list has the name of each emulated launch."""
+    before, names = launches_by_kernel(), []
+    yield names
+    names += demangled((launches_by_kernel() - before).elements())
+
+
+class Load(NamedTuple):
+    """Of one launch. Work is in instructions of a warp."""
+
+    kernel: str
+    blocks: int
+    work: int
+    most_work: int  # Of one block.
+
+
+@contextlib.contextmanager
+def loads_on(processors):
+    """Afterwards, the list has a Load for each emulated launch."""
+    loads = []
+    emulation().emulation_start_loads(processors)
+    try:
+        yield loads
+    finally:
+        lines = [line.split() for line in emulation().emulation_loads().decode().splitlines()]
+    names = demangled(name for name, *_ in lines)
+    loads += [Load(name, *map(int, line[1:])) for name, line in zip(names, lines, strict=True)]
 
 
 def _substitute(backend):

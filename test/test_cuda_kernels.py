@@ -7,25 +7,17 @@ import math
 import pytest
 import torch
 
-import devices
 import oracle
 import torch_sparse_ext as tse
 from calls import as_leaf, convert
 from checks import check_masked_matmul, check_matmul, check_softmax
+from devices import launched
 from oracle import BLOCKED, BSC, BSR, COMPRESSED, COO, CSC, CSR, dense_of
 from strategies import NUMBERS, REAL, Case, name_of, random_values, restrided
 from torch_sparse_ext._formats import Format
 
 TILED = [torch.bfloat16, torch.float16, torch.float32]
 ORDERS = ["contiguous", "transposed"]
-
-
-@contextlib.contextmanager
-def launched():
-    """Afterwards, the list has the name of each emulated launch."""
-    before, names = devices.launches_by_kernel(), []
-    yield names
-    names += devices.demangled((devices.launches_by_kernel() - before).elements())
 
 
 @contextlib.contextmanager
@@ -356,3 +348,16 @@ def test_the_launches_of_a_reshape(emulation, layout, shape, launches):
     with launched() as names:
         tse.reshape(s, shape)
     assert len(names) <= launches
+
+
+@pytest.mark.parametrize("dtype", TILED[:2], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "blocksize"), [((2, 272, 96), (16, 16)), ((208, 48 * 87), (16, 48))], ids=str
+)
+def test_lines_of_low_blocks_share_their_panels(device, dtype, shape, blocksize):
+    """With a band that is not full, and with more slices than a table holds."""
+    s = Case(BSR, shape, (), blocksize, True, dtype=dtype, density=0.5).build(exact=False)
+    for first, second in itertools.product(ORDERS, ORDERS if len(shape) > 2 else ORDERS[:1]):
+        blocks = s.with_values(restrided(s.values, first))
+        x = restrided(random_values((shape[-1], 104), dtype), second)
+        check_matmul(blocks, x, True) if first == second else check_matmul(blocks.mT, x.mT, False)

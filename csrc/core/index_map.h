@@ -59,6 +59,9 @@ struct IndexMap {
 
   SPARSE_HD int64_t operator()(int64_t index) const {
     int64_t offset = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // There are few axes, and kernels have many copies of this loop.
+#endif
     for (int axis = 0; axis < outermost; ++axis) {
       const auto [rest, coordinate] = size[axis].split(index);
       offset += coordinate * stride[axis];

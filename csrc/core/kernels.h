@@ -97,6 +97,17 @@ struct ComputeKernels {
   void (*spmm)(Stream, const SpmmTask&);
   void (*sddmm)(Stream, const SddmmTask&);
   void (*reduce_rows)(Stream, const RowTask&);
+  // A group has the rows of a line, or those that `lines.plain` names there. Checks both arrays.
+  void (*sum_lines)(Stream, const GroupSums&, const Compressed& lines);
+
+  // A second kernel for products, null on the CPU. It reads a bitmap in place of the plain indices,
+  // and checks it. The task has no `order`, and the strided operand's columns and the values start
+  // on 16-byte vectors and have no gaps. The choice rests on sizes, and on a packed bitmap.
+  bool (*prefers_bitmap)(const SpmmTask&) = nullptr;
+  void (*spmm_by_bitmap)(Stream, const SpmmTask&) = nullptr;
+  // Whether sddmm computes whole tiles of a pattern of single elements, and so wants its operands
+  // as it does for blocks of 16x16. Null on the CPU.
+  bool (*samples_whole_tiles)(const SddmmTask&) = nullptr;
 };
 
 // Where a device has none of these, operators use ATen's scan and sort, and the general route.
@@ -119,8 +130,6 @@ struct ShortcutKernels {
                         int64_t entry_bytes);
   // Row i goes to group index[i], or to none if that is negative. Checks the index.
   void (*add_at)(Stream, const GroupSums&, IndexArray index);
-  // A group has the rows of a line, or those that `lines.plain` names there. Checks both arrays.
-  void (*sum_lines)(Stream, const GroupSums&, const Compressed& lines);
 };
 
 struct Kernels {

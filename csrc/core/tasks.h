@@ -130,7 +130,8 @@ struct Groups {
 // values[b].
 struct SpmmTask {
   Element element = Element::Float;
-  Compressed pattern;  // With `order`, a line's indices may come in any order and repeat.
+  Compressed pattern;
+  bool has_sorted_lines = true;  // Or else a line's indices come in any order, and may repeat.
   Check check = Check::None;
   int64_t longest_line = 0;  // A bound on its entries.
   int64_t block_rows = 1;
@@ -150,14 +151,13 @@ struct SpmmTask {
   // That was valid, but needs its bounds checked. Only for a device that `reads_packed`.
   bool is_packed = false;
 
-  // What SpmmNeeds asked for. The last two may be null, and never change the result's bits.
-  void* scratch = nullptr;
+  // What SpmmNeeds asked for. They may be null, and never change the result's bits.
   const uint16_t* short_plain = nullptr;  // The plain indices, all within the width.
   const uint64_t* bitmap = nullptr;       // For each line, a bit for each place.
 };
 
 struct SpmmNeeds {
-  int64_t scratch_bytes = 0;
+  bool may_cut_lines = false;  // A closer bound on the longest line may then spare a launch.
   bool reads_short_plain = false;
   int64_t bitmap_words = 0;  // For each line.
   bool reads_packed = false;

@@ -50,10 +50,33 @@ void add_winners_to_rows(const ExtremeTask& task, Range lines) {
   }
 }
 
+void take_integer_extremes(const ExtremeTask& task, Range lines, bool smallest) {
+  for (int64_t line = lines.begin; line < lines.end; ++line) {
+    int64_t* best = static_cast<int64_t*>(task.rows) + line * task.columns;
+    std::fill_n(best, task.columns, 0);
+    const Range entries = task.pattern.checked_line(line);
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+      const int64_t value = static_cast<const int64_t*>(task.values)[entry];
+      const int64_t* row = static_cast<const int64_t*>(task.dense) +
+                           task.pattern.checked_plain(entry) * task.columns;
+      for (int64_t column = 0; column < task.columns; ++column) {
+        const int64_t term = portable::term_of(value, row[column]);
+        if (entry == entries.begin || (smallest ? term < best[column] : term > best[column])) {
+          best[column] = term;
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
-void extremes(Stream stream, const ExtremeTask& task, bool smallest, void* ties) {
-  portable::take_extremes_or<Executor>(stream, task, smallest, [&](auto number) {
+void extremes(Stream, const ExtremeTask& task, bool smallest, void* ties) {
+  if (task.element == Element::Int64) {
+    return parallel_lines(task.pattern, cost_of_an_entry(task),
+                          [&](Range lines) { take_integer_extremes(task, lines, smallest); });
+  }
+  with_float_or_double(task.element, [&](auto number) {
     using T = decltype(number);
     parallel_lines(task.pattern, cost_of_an_entry(task), [&](Range lines) {
       simd::arithmetic<T>().take_extremes(task, lines, smallest, static_cast<T*>(ties));

@@ -256,7 +256,8 @@ __attribute__((flatten)) void multiply_lines(const SparseProductTask& given, Ran
     }
     if (uses.size() > 0) {
       portable::multiply_sparse_line<T, kIsSingle>(
-          task, line, Alone{}, HashedLine(indexed, indexed.checked_line(line), slots));
+          task, task.x.checked_line(line), task.out.checked_line(line), Alone{},
+          HashedLine(indexed, indexed.checked_line(line), slots));
     }
   }
 }

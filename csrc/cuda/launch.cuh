@@ -37,10 +37,19 @@ inline int current_device() {
   return device;
 }
 
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
+  return value;
+}
+
 inline int processors() {
-  int count = 0;
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
-  return count;
+  return device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
+// For one thread block. Every GPU from Ampere on offers 99 KB.
+inline int most_shared_bytes() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
 
 struct Launch {
@@ -48,7 +57,14 @@ struct Launch {
   int64_t blocks;  // Wanted. The kernel loops if it gets fewer, and is not launched for none.
   int threads = kThreads;
   size_t shared_bytes = 0;
+  bool loops = true;
 };
+
+// For a kernel with no registers to spare for a loop over its items.
+inline Launch one_block_each(Stream stream, int64_t count, int threads, size_t shared_bytes) {
+  SPARSE_REQUIRE(count <= INT32_MAX, "the result has too many tiles for one launch", "");
+  return {stream, count, threads, shared_bytes, /*loops=*/false};
+}
 
 template <class... Parameters, class... Arguments>
 void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&... arguments) {
@@ -64,8 +80,8 @@ void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&
                                static_cast<int>(shape.shared_bytes)));
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(
-      smaller<int64_t>(shape.blocks, processors() * (kThreadsPerProcessor / shape.threads))));
+  const int most = shape.loops ? processors() * (kThreadsPerProcessor / shape.threads) : INT32_MAX;
+  config.gridDim = dim3(static_cast<unsigned>(smaller<int64_t>(shape.blocks, most)));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(shape.stream);
@@ -99,6 +115,14 @@ __device__ __forceinline__ const T* in_registers(const T* pointer) {
   __builtin_assume(__isGlobal(pointer));
 #endif
   return pointer;
+}
+
+// What is computed from the result is computed anew, and not held in registers from earlier.
+__device__ __forceinline__ int64_t unknown_to_the_compiler(int64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
 }
 
 // Where one step of a product's depth lies in the two operands.

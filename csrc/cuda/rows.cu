@@ -4,6 +4,7 @@
 
 #include "cuda/block.cuh"
 #include "cuda/group.cuh"
+#include "cuda/huge_rows.cuh"
 #include "cuda/kernels.h"
 
 namespace sparse_ext::cuda {
@@ -20,8 +21,9 @@ struct Rows : RowTask {
   int64_t count;
   int group_size;
   int64_t longest_for_group;
+  Cuts cuts;  // The rows that these cut are left to other kernels.
 
-  Rows(const RowTask& task, int pack, int held) : RowTask(task) {
+  Rows(const RowTask& task, int pack, int held) : RowTask(task), cuts(cuts_for(task)) {
     constexpr int64_t kMostRounds = 16;
     reduced /= pack;
     per_outer = Divisor(outer);
@@ -42,7 +44,8 @@ struct Row {
     const Division inner = rows.per_inner.split(row);
     const Division outer = rows.per_outer.split(inner.quotient);
     const int64_t first = rows.pattern.offsets[outer.quotient];
-    length = (rows.pattern.offsets[outer.quotient + 1] - first) * rows.reduced;
+    const Range entries{first, rows.pattern.offsets[outer.quotient + 1]};
+    length = rows.cuts.is_cut(entries) ? 0 : entries.size() * rows.reduced;
     start = (first * rows.outer + outer.remainder) * rows.reduced * rows.inner + inner.remainder;
   }
 
@@ -240,6 +243,7 @@ void reduce_rows(Stream stream, const RowTask& task) {
         task.inner == 1 && task.reduced % kPerVector<T> == 0 &&
         (address_of(task.a) | address_of(task.b) | address_of(task.out)) % 16 == 0;
     (has_vectors ? launch_rows<T, kPerVector<T>> : launch_rows<T, 1>)(stream, task);
+    reduce_huge_rows<T>(stream, task);
   });
 }
 

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       const T* x_rows[kInFlight];
       const T* y_rows[kInFlight];
       Sum sums[kInFlight] = {};
-      int64_t depths[kInFlight];  // They differ only with groups, which are not read in vectors.
+      int64_t depths[kInFlight];  // Groups and splits, where they differ, take no vectors.
       int64_t depth = kCount > 1 ? s.depth : 0;
       SPARSE_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
@@ -110,28 +110,38 @@ __global__ void sample_general_tiles(const __grid_constant__ Sample<T> s) {
 template <class T>
 void sample(Stream stream, const SddmmTask& task) {
   if (uses_tiles(task.block_rows, task.block_columns)) {
-    const Sample<T> s(task, kTileSide, kTileSide);
-    return launch(GeneralTile<T, kTileSide, kTileSide>::one_each(stream, s.patches),
-                  sample_general_tiles<T>, s);
+    const Sample<T> tiled(task, kTileSide, kTileSide, warps_for_blocks(task));
+    return sample_in_splits(stream, tiled, [&](const Sample<T>& s) {
+      launch(GeneralTile<T, kTileSide, kTileSide>::one_each(stream, s.patches),
+             sample_general_tiles<T>, s);
+    });
   }
   constexpr int kVector = kIsTuned<T> ? kPerVector<T> : 1;
-  const bool has_vectors = !task.groups && has_vector_rows<T>(task.x, task.depth) &&
+  const int64_t results = task.copies * task.pattern.nse * task.block_rows * task.block_columns;
+  const Sample<T> dots(task, 1, 1, ceil_div(results, kWarp));
+  const bool has_vectors = !task.groups && dots.splits.value() == 1 &&
+                           has_vector_rows<T>(task.x, task.depth) &&
                            has_vector_rows<T>(task.y_transposed, task.depth);
-  const Sample<T> s(task, 1, 1);
   const int group_size =
       larger(group_size_for(ceil_div(task.depth, 2 * (has_vectors   ? kVector
                                                       : task.groups ? task.pattern.matrices
                                                                     : 1))),
              kInFlight);
-  launch(one_group_each(stream, ceil_div(s.patches, group_size), group_size, sizeof(StagedRows)),
-         has_vectors ? sample_dots<T, kVector> : sample_dots<T, 1>, s, group_size);
+  sample_in_splits(stream, dots, [&](const Sample<T>& s) {
+    launch(one_group_each(stream, ceil_div(s.patches, group_size), group_size, sizeof(StagedRows)),
+           has_vectors ? sample_dots<T, kVector> : sample_dots<T, 1>, s, group_size);
+  });
 }
 
 }  // namespace
 
 void sddmm(Stream stream, const SddmmTask& task) {
-  if (!fits_pipelined_tiles(task.element, task.block_rows, task.block_columns) ||
-      !sample_in_pipelined_tiles(stream, task)) {
+  const bool has_run =
+      samples_whole_tiles(task)
+          ? sample_whole_tiles(stream, task)
+          : fits_pipelined_tiles(task.element, task.block_rows, task.block_columns) &&
+                sample_in_pipelined_tiles(stream, task);
+  if (!has_run) {
     with_number(task.element, [&](auto stored) { sample<decltype(stored)>(stream, task); });
   }
 }

@@ -1,8 +1,7 @@
 // The masked product of blocks, in pipelined tiles. Blocks are cut into strips of 16 columns, and
 // neighbouring strips of a line share a tile, and so their rows of x.
 #include "cuda/kernels.h"
-#include "cuda/sddmm.cuh"
-#include "cuda/tile/epilogue.cuh"
+#include "cuda/sddmm_tiles.cuh"
 
 namespace sparse_ext::cuda {
 namespace {
@@ -16,8 +15,7 @@ struct Strip {
 
 // An item is a tile's worth of strips, for one copy of the pattern and some rows of the blocks.
 struct Plan {
-  bool x_along_depth;
-  bool y_along_depth;
+  DepthOrders orders;
   int64_t strips;
   Divisor runs;
   int64_t items;
@@ -26,41 +24,26 @@ struct Plan {
 template <class Shape>
 constexpr int kStrips = Shape::kColumns / kFragment;
 
-template <class Shape, class A, class B, class T>
-__device__ void add_depth(const Sample<T>& s, const Strip* strips, int count, int depth,
-                          typename Shape::Sums& sums) {
-  const int64_t x_step = A::kAlongDepth ? 1 : s.x.column_stride;
-  const int64_t y_step = B::kAlongDepth ? 1 : s.y_transposed.column_stride;
-  const Loader<A, Shape::kBlockThreads> left(Shape::kRows, x_step, [&](int row) {
-    return static_cast<const T*>(s.x.data) + strips[0].x +
-           row * (A::kAlongDepth ? s.x.row_stride : 1);
-  });
-  const Loader<B, Shape::kBlockThreads> right(count * kFragment, y_step, [&](int column) {
-    return static_cast<const T*>(s.y_transposed.data) + strips[column / kFragment].y +
-           column % kFragment * (B::kAlongDepth ? s.y_transposed.row_stride : 1);
-  });
-  constexpr int kDepth = kSliceDepth<T>;
-  const int steps = (depth + kSlices * kDepth - 1) / (kSlices * kDepth);
-  Shape::template accumulate<A, B>(sums, steps, [&](int step, unsigned a, unsigned b) {
-    const int of_a = (step * kSlices + left.slice()) * kDepth;
-    const int of_b = (step * kSlices + right.slice()) * kDepth;
-    left.load(a, of_a * x_step, depth - of_a);
-    right.load(b, of_b * y_step, depth - of_b);
-  });
-}
-
 template <class Shape, class T>
 __device__ void store_strips(const Sample<T>& s, const Strip* strips, int count,
                              const typename Shape::Sums& sums) {
   constexpr int kVector = kPerVector<T>;
+  const auto place_of = [&](int row, int column) {
+    return strips[column / kFragment].place + row * s.block_columns + column % kFragment;
+  };
+  if (s.partials != nullptr) {
+    store_floats(sums, [&](int row, int column) {
+      return column < count * kFragment ? s.partials + place_of(row, column) : nullptr;
+    });
+    return __syncthreads();
+  }
   const auto filler = static_cast<T>(s.filler);
   const auto finish = [&](float sum, int) { return static_cast<T>(sum * s.scaled.factor); };
   store_tile<Shape, false>(sums, finish, [&](int row, int column, Pack<T, kVector> pack) {
     if (column >= count * kFragment) {
       return;
     }
-    const int64_t place =
-        strips[column / kFragment].place + row * s.block_columns + column % kFragment;
+    const int64_t place = place_of(row, column);
     if (s.keep != nullptr) {
       const auto kept = load_pack<kVector>(reinterpret_cast<const uint8_t*>(s.keep) + place);
       SPARSE_UNROLL
@@ -97,10 +80,13 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
         }
         __syncthreads();
         auto sums = Shape::zeros();
-        Shape::with_panels(plan.x_along_depth, plan.y_along_depth, [&](auto a, auto b) {
-          add_depth<Shape, decltype(a), decltype(b)>(
-              s, strips, count, static_cast<int>(s.depth_of(line).size()), sums);
-        });
+        add_depth<Shape>(
+            s, plan.orders, static_cast<const T*>(s.x.data) + strips[0].x, Shape::kRows,
+            [&](int column, int64_t stride) {
+              return static_cast<const T*>(s.y_transposed.data) + strips[column / kFragment].y +
+                     column % kFragment * stride;
+            },
+            count * kFragment, static_cast<int>(s.depth_of(run.quotient, line).size()), sums);
         store_strips<Shape>(s, strips, count, sums);
         first += count;
       }
@@ -108,33 +94,24 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
   }
 }
 
-// A group may start anywhere in a vector.
-template <class T>
-bool is_read_along_depth(const SddmmTask& task, const Matrices& operand) {
-  return !task.groups && has_vector_rows<T>(operand, task.depth);
-}
-
 template <class Shape>
 void launch_tiles(Stream stream, const SddmmTask& task) {
   using T = typename Shape::Element;
-  const Sample<T> s(task, Shape::kRows, kFragment);
-  const int64_t strips = task.pattern.nse * s.across.value();
+  const Sample<T> whole(task, Shape::kRows, kFragment, warps_for_blocks(task));
+  const int64_t strips = task.pattern.nse * whole.across.value();
   const int64_t runs = ceil_div(strips, kStrips<Shape>);
-  const Plan plan{is_read_along_depth<T>(task, task.x),
-                  is_read_along_depth<T>(task, task.y_transposed), strips, Divisor(runs),
-                  task.copies * runs * s.down.value()};
-  launch({stream, plan.items, Shape::kBlockThreads,
-          Shape::kSharedBytes + kStrips<Shape> * sizeof(Strip)},
-         sample_tiles<Shape>, s, plan);
+  const Plan plan{DepthOrders::of<T>(task), strips, Divisor(runs),
+                  task.copies * whole.splits.value() * runs * whole.down.value()};
+  sample_in_splits(stream, whole, [&](const Sample<T>& s) {
+    launch({stream, plan.items, Shape::kBlockThreads,
+            Shape::kSharedBytes + kStrips<Shape> * sizeof(Strip)},
+           sample_tiles<Shape>, s, plan);
+  });
 }
 
 template <class T, bool kUsesTensorCores>
 bool sample(Stream stream, const SddmmTask& task) {
-  const auto can_load = [&](const Matrices& operand) {
-    return is_read_along_depth<T>(task, operand) || has_vector_rows<T>(transposed(operand), 0);
-  };
-  if (!can_load(task.x) || !can_load(task.y_transposed) ||
-      address_of(task.keep) % kPerVector<T> != 0 || task.depth > INT32_MAX / 2) {
+  if (!can_load_operands<T>(task) || address_of(task.keep) % kPerVector<T> != 0) {
     return false;
   }
   if constexpr (kIsHalf<T>) {

@@ -1,4 +1,5 @@
 // Sparse @ dense. Each sum belongs to one thread or group, so nothing is atomic.
+#include "cuda/group.cuh"
 #include "cuda/kernels.h"
 #include "cuda/long_lines.cuh"
 #include "cuda/tile/general.cuh"
@@ -39,8 +40,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
   const Group group(group_size);
   StagedTerm<T>* staged = shared_memory<StagedTerm<T>>() + threadIdx.x - group.lane();
   const int column = group.lane() * kCount;
-  for (int64_t i = group.index(); i < Share<T>::count(p, pieces); i += group.count()) {
-    const Share<T> share(p, pieces, i, group);
+  for (int64_t i = group.index(); i < pieces.items(p); i += group.count()) {
+    const Share<T> share(p, pieces, i, group.lane() == 0);
     if (!share.exists) {
       continue;
     }
@@ -160,8 +161,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     multiply_vectors(const __grid_constant__ Product<T> p, const __grid_constant__ Pieces<T> pieces,
                      int group_size) {
   const Group group(group_size);
-  for (int64_t i = group.index(); i < Share<T>::count(p, pieces); i += group.count()) {
-    const Share<T> share(p, pieces, i, group);
+  for (int64_t i = group.index(); i < pieces.items(p); i += group.count()) {
+    const Share<T> share(p, pieces, i, group.lane() == 0);
     if (!share.exists) {
       continue;
     }
@@ -186,8 +187,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     const Division at = p.parts.split(i);
     const Line line = p.line_at(at.quotient);
     const Item<T> item(p, line, at.remainder);
-    const uint64_t* bits =
-        p.bitmap + (p.matrix(line.batch) * p.pattern.lines + line.number) * words;
+    const uint64_t* bits = p.bitmap + p.stacked_line(line) * words;
     Sum sum{};
     int64_t marked = 0;
 #pragma unroll 1
@@ -222,14 +222,21 @@ constexpr int kTileRows = 16;
 constexpr int kTileColumns = 64;
 
 template <class T>
-__global__ void multiply_general_tiles(const __grid_constant__ Product<T> p) {
-  for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
-    const auto item = Item<T>::whole(p, i);
+__global__ void multiply_general_tiles(const __grid_constant__ Product<T> p,
+                                       const __grid_constant__ Pieces<T> pieces) {
+  for (int64_t i = blockIdx.x; i < pieces.items(p); i += gridDim.x) {
+    const Share<T> share(p, pieces, i, threadIdx.x == 0);
+    if (!share.exists) {
+      continue;
+    }
+    const Item<T> item(p, share.line, share.part);
     GeneralTile<T, kTileRows, kTileColumns>::multiply(
         {item.values, p.values.row_stride, item.rows},
         {item.dense, p.dense.column_stride, item.columns}, item.terms, item, p.out.row_stride == 1,
         [&](int row, int column, Accumulator<T> sum) {
-          if (item.owns(column)) {
+          if (share.partial != nullptr) {
+            share.partial[row * kTileColumns + column] = sum;
+          } else if (item.owns(column)) {
             item.out[row * p.out.row_stride + column * p.out.column_stride] =
                 item.finished(sum, row);
           }
@@ -243,26 +250,32 @@ bool goes_by_lanes(const SpmmTask& task) {
   return columns_each(task) <= kFewColumns || !uses_tiles(task.block_rows, task.block_columns);
 }
 
-// Calls f(kernel, product, pieces, group size) with the kernel that suits the task.
+BatchCuts cuts_for_groups(const SpmmTask& task, int group_size, int columns) {
+  constexpr double kBusyThreads = 1 << 18;
+  constexpr int64_t kFewestTerms = 256;
+  // A compact layer is one launch unless a row could have over a fiftieth of the entries.
+  if (task.is_packed && task.pattern.width <= task.pattern.nse / 50) {
+    return {};
+  }
+  const int64_t lanes = task.block_rows * ceil_div(task.columns, columns) * group_size;
+  return cuts_for(task, static_cast<double>(lanes), kBusyThreads, kFewestTerms);
+}
+
+// Calls f(kernel, group size, columns of an item) with the kernel that suits the task.
 template <class T, class F>
 void with_group_kernel(const SpmmTask& task, const F& f) {
-  const auto with = [&](auto kernel, int group_size, int columns) {
-    const Product<T> p(task, 1, columns);
-    f(kernel, p, Pieces<T>(p, group_size), group_size);
-  };
   if (columns_each(task) <= kFewColumns) {
     const int64_t terms = task.pattern.nse * task.block_columns / task.pattern.all_lines();
     const bool is_single = task.block_rows == 1 && task.block_columns == 1;
-    return with(is_single ? multiply_vectors<T, kIsTuned<T>> : multiply_vectors<T, false>,
-                group_size_for(is_single ? ceil_div(terms, kInFlight) : terms), 1);
+    return f(is_single ? multiply_vectors<T, kIsTuned<T>> : multiply_vectors<T, false>,
+             group_size_for(is_single ? ceil_div(terms, kInFlight) : terms), 1);
   }
   constexpr int kVector = kIsTuned<T> ? kPerVector<T> : 1;
   const bool has_vectors =
       has_vector_rows<T>(task.dense, task.columns) && has_vector_rows<T>(task.out, task.columns);
   const int count = has_vectors ? kVector : 1;
   const int group_size = larger(group_size_for(task.columns / count), kInFlight);
-  with(has_vectors ? multiply_rows<T, kVector> : multiply_rows<T, 1>, group_size,
-       group_size * count);
+  f(has_vectors ? multiply_rows<T, kVector> : multiply_rows<T, 1>, group_size, group_size * count);
 }
 
 template <class T>
@@ -275,14 +288,18 @@ void multiply(Stream stream, const SpmmTask& task) {
   }
   if (!goes_by_lanes(task)) {
     const Product<T> p(task, kTileRows, kTileColumns);
-    return launch(GeneralTile<T, kTileRows, kTileColumns>::one_each(stream, p.items),
-                  multiply_general_tiles<T>, p);
+    return multiply_in_pieces(stream, p, cuts_for_tiles(task), [&](const Pieces<T>& pieces) {
+      launch(GeneralTile<T, kTileRows, kTileColumns>::one_each(stream, pieces.items(p)),
+             multiply_general_tiles<T>, p, pieces);
+    });
   }
-  with_group_kernel<T>(task, [&](auto kernel, const auto& p, const auto& pieces, int group_size) {
-    launch(one_group_each(stream, Share<T>::count(p, pieces), group_size, sizeof(StagedTerm<T>)),
-           kernel, p, pieces, group_size);
-    launch(one_group_each(stream, pieces.slots * p.parts.value(), kWarp), join_pieces<T>, p,
-           pieces);
+  with_group_kernel<T>(task, [&](auto kernel, int group_size, int columns) {
+    const Product<T> p(task, 1, columns);
+    const BatchCuts cuts = cuts_for_groups(task, group_size, columns);
+    multiply_in_pieces(stream, p, cuts, [&](const Pieces<T>& pieces) {
+      launch(one_group_each(stream, pieces.items(p), group_size, sizeof(StagedTerm<T>)), kernel, p,
+             pieces, group_size);
+    });
   });
 }
 
@@ -292,11 +309,14 @@ SpmmNeeds spmm_needs(const SpmmTask& task) {
   constexpr int64_t kBoundByIndices = 16;  // Columns up to which the indices are much of the bytes.
   SpmmNeeds needs{.reads_short_plain = task.columns <= kBoundByIndices && fits_short_plain(task)};
   needs.reads_packed = fits_short_plain(task) && task.element <= Element::BFloat16 &&
-                       (task.bitmap == nullptr || columns_each(task) <= kFewColumns);
-  if (goes_by_lanes(task) && task.bitmap == nullptr) {
+                       (task.bitmap == nullptr ||
+                        (columns_each(task) <= kFewColumns && !has_few_long_lines(task.pattern)));
+  if (!goes_by_lanes(task)) {
+    needs.may_cut_lines = cuts_for_tiles(task).slots() > 0;
+  } else if (task.bitmap == nullptr) {
     with_number(task.element, [&](auto stored) {
-      with_group_kernel<decltype(stored)>(task, [&](auto, const auto&, const auto& pieces, int) {
-        needs.scratch_bytes = pieces.scratch_bytes;
+      with_group_kernel<decltype(stored)>(task, [&](auto, int group_size, int columns) {
+        needs.may_cut_lines = cuts_for_groups(task, group_size, columns).slots() > 0;
       });
     });
   }

@@ -46,14 +46,34 @@ struct Product : SpmmTask {
         items((groups ? matrix.count / pattern.matrices * slots.value() : matrix.count) *
               pattern.lines * parts.value()) {}
 
-  // `index` counts through the whole batch.
-  __device__ Line line_at(int64_t index) const {
+  // `index` counts through the whole batch. The result has no entries yet.
+  __device__ Line place_at(int64_t index) const {
     const Division place = lines.split(index);
-    if (groups) {
-      return line_in_slot(slots.split(place.quotient), place.remainder);
+    if (!groups) {
+      return {place.quotient, place.remainder, {0, 0}};
     }
-    const int64_t line = matrix(place.quotient) * pattern.lines + place.remainder;
-    return {place.quotient, place.remainder, pattern.checked_entries(line, line + 1)};
+    const Division slot = slots.split(place.quotient);
+    const int64_t group = first_at_least(LastSlots{*this}, 0, pattern.matrices, slot.remainder);
+    return {slot.quotient * pattern.matrices + smaller(group, pattern.matrices - 1),
+            place.remainder,
+            {0, 0},
+            group,
+            slot.remainder - group};
+  }
+
+  __device__ Line line_at(int64_t index) const {
+    Line line = place_at(index);
+    if (has_matrix(line)) {
+      line.entries = pattern.checked_line(stacked_line(line));
+    }
+    return line;
+  }
+
+  // The columns after the last group have none.
+  __device__ bool has_matrix(const Line& line) const { return line.group < pattern.matrices; }
+
+  __device__ int64_t stacked_line(const Line& line) const {
+    return matrix(line.batch) * pattern.lines + line.number;
   }
 
  private:
@@ -63,14 +83,6 @@ struct Product : SpmmTask {
       return p.window.divide(p.groups[group].end) + group;
     }
   };
-
-  __device__ Line line_in_slot(Division slot, int64_t number) const {
-    const int64_t group = first_at_least(LastSlots{*this}, 0, pattern.matrices, slot.remainder);
-    const int64_t own = smaller(group, pattern.matrices - 1);
-    return {slot.quotient * pattern.matrices + own, number,
-            group == own ? pattern.checked_line(own * pattern.lines + number) : Range{0, 0}, group,
-            slot.remainder - group};
-  }
 };
 
 // Of one matrix, on average.
@@ -110,15 +122,9 @@ class Item {
             column * p.dense.column_stride;
     out = static_cast<T*>(p.out.data) + p.out.start(line.batch) +
           (line.number * p.block_rows + row) * p.out.row_stride + column * p.out.column_stride;
-    if (p.bias != nullptr && line.group < p.pattern.matrices) {
-      bias_ = static_cast<const T*>(p.bias) +
-              (p.matrix(line.batch) * p.pattern.lines + line.number) * p.block_rows + row;
+    if (p.bias != nullptr && p.has_matrix(line)) {
+      bias_ = static_cast<const T*>(p.bias) + p.stacked_line(line) * p.block_rows + row;
     }
-  }
-
-  static __device__ Item whole(const Product<T>& p, int64_t item) {
-    const Division at = p.parts.split(item);
-    return {p, p.line_at(at.quotient), at.remainder};
   }
 
   // These two are apart so that other work can go on before the check waits for the index.
@@ -179,6 +185,38 @@ class Item {
  private:
   const Product<T>& p_;
   const T* bias_ = nullptr;
+};
+
+// For kernels whose tiles have several lines. Tiles of the same lines are neighbours, so that they
+// find the values in the L2 cache.
+struct LineTiles {
+  template <class T>
+  LineTiles(const Product<T>& p, int64_t lines_each)
+      : lines(lines_each),
+        down(ceil_div(p.pattern.lines, lines)),
+        count(p.items / p.pattern.lines * down.value()) {}
+
+  int64_t lines;  // Of a tile.
+  Divisor down;
+  int64_t count;
+};
+
+// The line and the item are those of its first line. An item has all rows of a block.
+template <class T>
+struct LineTile {
+  __device__ LineTile(const Product<T>& p, const LineTiles& tiles, int64_t index)
+      : line(first_line(p, tiles, tiles.down.split(p.parts.divide(index)))),
+        item(p, line, p.parts.split(index).remainder),
+        rows(static_cast<int>(smaller(tiles.lines, p.pattern.lines - line.number) * p.block_rows)) {
+  }
+
+  static __device__ Line first_line(const Product<T>& p, const LineTiles& tiles, Division place) {
+    return p.place_at(place.quotient * p.pattern.lines + place.remainder * tiles.lines);
+  }
+
+  Line line;
+  Item<T> item;
+  int rows;
 };
 
 }  // namespace sparse_ext::cuda

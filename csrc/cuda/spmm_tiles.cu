@@ -2,8 +2,8 @@
 #include <atomic>
 
 #include "cuda/kernels.h"
-#include "cuda/spmm.cuh"
-#include "cuda/tile/epilogue.cuh"
+#include "cuda/long_lines.cuh"
+#include "cuda/spmm_tiles.cuh"
 
 namespace sparse_ext::cuda {
 namespace {
@@ -17,9 +17,7 @@ __device__ void add_line(const Product<T>& p, const Item<T>& item, typename Shap
   const Loader<A, Shape::kBlockThreads> left(Shape::kRows, p.values.column_stride, [&](int row) {
     return item.values + row * (A::kAlongDepth ? p.values.row_stride : 1);
   });
-  const Loader<B, Shape::kBlockThreads> right(item.columns, p.dense.row_stride, [&](int column) {
-    return item.dense + column * (B::kAlongDepth ? p.dense.column_stride : 1);
-  });
+  const auto right = dense_loader<Shape, B>(p, item);
   const int64_t slices = item.terms / kSliceDepth<T>;
   for (int64_t first = 0; first < slices; first += kStagedSlices) {
     const auto count = static_cast<int>(smaller<int64_t>(kStagedSlices, slices - first));
@@ -38,43 +36,31 @@ __device__ void add_line(const Product<T>& p, const Item<T>& item, typename Shap
   }
 }
 
-struct Orders {
-  bool values_along_depth;
-  bool dense_along_depth;
-  bool out_has_vectors;
-};
-
-template <class Shape, bool kDownColumns, class T>
-__device__ void store_line(const Product<T>& p, const Item<T>& item,
-                           const typename Shape::Sums& sums, bool has_vectors) {
-  store_tile<Shape, kDownColumns>(
-      sums, [&](float sum, int row) { return item.finished(sum, row); },
-      [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
-        T* first = item.out + row * p.out.row_stride + column * p.out.column_stride;
-        if constexpr (!kDownColumns) {
-          item.store(first, column, pack, has_vectors);
-        } else if (item.owns(column)) {
-          store_pack(first, pack);
-        }
-      });
-}
-
 template <class Shape, class T = typename Shape::Element>
 __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
-    multiply_tiles(const __grid_constant__ Product<T> p, Orders orders) {
+    multiply_tiles(const __grid_constant__ Product<T> p, const __grid_constant__ Pieces<T> pieces,
+                   Orders orders) {
   if constexpr (kHasTileInstructions) {
-    for (int64_t i = blockIdx.x; i < p.items; i += gridDim.x) {
-      const auto read = Item<T>::whole(p, i);
+    for (int64_t i = blockIdx.x; i < pieces.items(p); i += gridDim.x) {
+      const Share<T> before(p, pieces, i, threadIdx.x == 0);
+      if (!before.exists) {
+        continue;
+      }
+      const Item<T> read(p, before.line, before.part);
       auto sums = Shape::zeros();
-      Shape::with_panels(orders.values_along_depth, orders.dense_along_depth, [&](auto a, auto b) {
+      with_panels<Shape>(orders.values_along_depth, orders.dense_along_depth, [&](auto a, auto b) {
         add_line<Shape, decltype(a), decltype(b)>(p, read, sums);
       });
-      const auto item = Item<T>::whole(p, i);  // Again, since the main loop needs every register.
-      if (orders.out_has_vectors && p.out.row_stride == 1) {
-        store_line<Shape, true>(p, item, sums, true);
-      } else {
-        store_line<Shape, false>(p, item, sums, orders.out_has_vectors);
+      if (i < pieces.items(p) - p.items) {
+        float* partial = pieces.partials.values + i * (Shape::kRows * Shape::kColumns);
+        store_floats(sums,
+                     [&](int row, int column) { return partial + row * Shape::kColumns + column; });
+        continue;
       }
+      // Again, since the main loop needs every register.
+      const Division at = p.parts.split(i - (pieces.items(p) - p.items));
+      const Item<T> item(p, p.place_at(at.quotient), at.remainder);
+      store_rows<Shape>(p, item, orders, Shape::kRows, sums);
     }
   }
 }
@@ -83,12 +69,11 @@ template <class Shape>
 void launch_tiles(Stream stream, const SpmmTask& task) {
   using T = typename Shape::Element;
   const Product<T> p(task, Shape::kRows, Shape::kColumns);
-  const Orders orders{has_vector_rows<T>(task.values, 0),
-                      !has_vector_rows<T>(task.dense, task.columns),
-                      is_loadable<T>(task.out, task.columns)};
-  launch({stream, p.items, Shape::kBlockThreads,
-          Shape::kSharedBytes + kStagedSlices * sizeof(DepthOffsets)},
-         multiply_tiles<Shape>, p, orders);
+  multiply_in_pieces(stream, p, cuts_for_tiles(task), [&](const Pieces<T>& pieces) {
+    launch({stream, pieces.items(p), Shape::kBlockThreads,
+            Shape::kSharedBytes + kStagedSlices * sizeof(DepthOffsets)},
+           multiply_tiles<Shape>, p, pieces, Orders::of<T>(task));
+  });
 }
 
 // A wide tile reads the values less often. It must be mostly full, and leave no processor idle.
@@ -112,7 +97,8 @@ bool multiply(Stream stream, const SpmmTask& task) {
     return false;
   }
   if constexpr (kIsHalf<T>) {
-    if (launch_if_it_pays<Tile<T, true, 128, 128>>(stream, task) ||
+    if (multiply_in_bands(stream, task) ||
+        launch_if_it_pays<Tile<T, true, 128, 128>>(stream, task) ||
         launch_if_it_pays<Tile<T, true, 64, 256>>(stream, task) ||
         launch_if_it_pays<Tile<T, true, 32, 256>>(stream, task)) {
       return true;
@@ -130,7 +116,7 @@ bool code_has_tile_instructions() {
   std::atomic<int>& architecture = architectures[current_device() % kDevices];
   if (architecture == 0) {
     cudaFuncAttributes attributes{};
-    void (*any_kernel)(Product<c10::Half>, Orders) =
+    void (*any_kernel)(Product<c10::Half>, Pieces<c10::Half>, Orders) =
         multiply_tiles<Tile<c10::Half, true, 16, kWarpColumns>>;
     check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(any_kernel)));
     architecture = attributes.ptxVersion;

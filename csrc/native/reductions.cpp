@@ -148,10 +148,14 @@ class Reducer {
     const SymFormat& format = input_.format;
     const SymInt count = product(sparse_shape_);
     const auto sparse_end = reduces_.begin() + format.sparse_dim();
-    const bool may_be_runs = !is_extreme() && format.numel() != 0;
+    const bool may_be_runs = format.numel() != 0;
+    const auto runs = [&](const Tensor& offsets) {
+      return Groups{count, offsets,
+                    is_extreme() ? cell_positions(input_, kept_strides(format)) : Tensor()};
+    };
     if (may_be_runs && std::count(reduces_.begin(), sparse_end, false) == 0) {
       const Tensor like = input_.indices[0].new_empty({0}, at::kLong);
-      return {count, multiples_of(cell_rows(input_).sym_size(0), 2, like)};
+      return runs(multiples_of(cell_rows(input_).sym_size(0), 2, like));
     }
     if (!format.is_coo() && !format.is_blocked()) {
       c10::SmallVector<bool, 8> as_stored(reduces_.begin(), sparse_end);
@@ -160,7 +164,7 @@ class Reducer {
       }
       if (may_be_runs && std::is_sorted(as_stored.begin(), as_stored.end()) && as_stored.back()) {
         const SymInt step = format.matrices() * format.lines() / count;
-        return {count, input_.indices[0].slice_symint(0, 0, std::nullopt, step)};
+        return runs(input_.indices[0].slice_symint(0, 0, std::nullopt, step));
       }
       if (!as_stored.back() && count == format.width()) {
         return {count, {}, input_.indices[1]};

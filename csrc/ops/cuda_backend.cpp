@@ -2,12 +2,25 @@
 #include "core/backend.h"
 
 #ifdef SPARSE_EXT_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include "cuda/kernels.h"
+#include "cuda/scratch.h"
 #endif
 
 namespace sparse_ext {
+
+#ifdef SPARSE_EXT_WITH_CUDA
+void* cuda::allocate_scratch(Stream stream, size_t bytes) {
+  return c10::cuda::CUDACachingAllocator::raw_alloc_with_stream(bytes,
+                                                                static_cast<cudaStream_t>(stream));
+}
+
+void cuda::release_scratch(void* data) noexcept {
+  c10::cuda::CUDACachingAllocator::raw_delete(data);
+}
+#endif
 
 const Backend* cuda_backend() {
 #ifdef SPARSE_EXT_WITH_CUDA

@@ -25,8 +25,7 @@ struct RowSums {
     out = device.empty(joined({groups}, values.sizes().slice(1)), values.scalar_type());
     task = {element_of(in.scalar_type()), in.const_data_ptr(),    in.size(0),
             product(in.sizes().slice(1)), out.mutable_data_ptr(), groups};
-    has_shortcut = device.kernels().shortcuts != nullptr && task.element <= Element::BFloat16 &&
-                   out.numel() > 0;
+    has_kernel = task.element <= Element::BFloat16 && out.numel() > 0;
   }
 
   void merge(const Device& device, const Tensor& source, const Tensor& target) const {
@@ -38,7 +37,7 @@ struct RowSums {
   Tensor in;
   Tensor out;
   GroupSums task;
-  bool has_shortcut;
+  bool has_kernel;  // Or else they go by a merge.
 };
 
 }  // namespace
@@ -97,7 +96,7 @@ Tensor ops::add_at(const Tensor& values, const Tensor& given_index, SymInt given
                values.sizes());
   constexpr int64_t kGroupsPerRow = 4;  // Beyond that, wide sums for all would be the main cost.
   if (device.kernels().shortcuts != nullptr && size / kGroupsPerRow <= index.size(0)) {
-    if (const RowSums sums(device, values, size); sums.has_shortcut) {
+    if (const RowSums sums(device, values, size); sums.has_kernel) {
       device.run(device.kernels().shortcuts->add_at, sums.task, index_array(index));
       return sums.out;
     }
@@ -123,9 +122,9 @@ Tensor ops::sum_lines(const Tensor& values, const Tensor& compressed, const Opti
                  source.scalar_type(), " of shape ", source.sizes());
   }
   Compressed lines{index_array(offsets), {}, 1, sums.task.groups, count, count};
-  if (sums.has_shortcut) {
+  if (sums.has_kernel) {
     lines.plain = source.defined() ? index_array(source) : IndexArray{};
-    device.run(device.kernels().shortcuts->sum_lines, sums.task, lines);
+    device.run(device.kernels().compute.sum_lines, sums.task, lines);
     return sums.out;
   }
   device.run(device.kernels().patterns.check_compressed, lines, /*sorted=*/false);

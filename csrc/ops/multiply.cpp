@@ -78,7 +78,10 @@ class Multiplication {
     const bool gathers =
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
     // With one column, a separate pass over the indices would be a third of the time.
-    if (regrouping_.is_needed() || gathers || out_.size(-1) > 1 || task.groups || is_packed()) {
+    const bool needs_a_pass = out_.size(-1) > 1 || task.groups || is_packed();
+    // A graph would repeat the pass at every replay, and packed indices were valid when packed.
+    const bool checks_as_it_reads = is_packed() && device_.is_capturing();
+    if (regrouping_.is_needed() || gathers || (needs_a_pass && !checks_as_it_reads)) {
       pattern_.validate();
     }
     const Regrouped regrouped =
@@ -100,10 +103,47 @@ class Multiplication {
     if (!task.groups && (gathers || !is_mostly_unread)) {
       take_batch_as_columns();
     }
+    if (!gathers && regrouping_.summed() == 1 && multiply_by_bitmap(task, regrouped.order)) {
+      return;
+    }
     if (is_packed() && !regrouping_.is_needed() && !gathers) {
       use_packed_plain(task);
     }
     launch(task);
+  }
+
+  // Unless the device prefers its other kernels. `order` is defined for a transposed pattern.
+  bool multiply_by_bitmap(SpmmTask& given, const Tensor& order) {
+    const ComputeKernels& kernels = device_.kernels().compute;
+    SpmmTask task = given;
+    task.bitmap = order.defined() ? nullptr : pattern_.bitmap();
+    task.columns = out_.size(-1);
+    if (kernels.prefers_bitmap == nullptr || !kernels.prefers_bitmap(task)) {
+      return false;
+    }
+    Tensor bitmap;
+    if (task.bitmap == nullptr) {
+      if (!order.defined()) {
+        pattern_.validate();
+        pattern_.unpack();
+        task.pattern = pattern_.compressed();
+      }
+      const bool may_keep = aids_ != nullptr && !is_packed();
+      bitmap = may_keep ? aids_->bitmap(device_, task.pattern) : bitmap;
+      bitmap = bitmap.defined() ? bitmap : bitmap_of(device_, task.pattern);
+      task.bitmap = data_of<uint64_t>(bitmap);
+    }
+    const auto in_vectors = [](const Tensor& t) {
+      const bool is_fine = t.is_contiguous() && address_of(bytes_of(t)) % sizeof(Word16) == 0;
+      return is_fine ? t : t.clone(at::MemoryFormat::Contiguous);
+    };
+    values_ = in_vectors(order.defined() ? values_.index_select(-1, order) : values_);
+    task.order = {};
+    const Tensor operand = in_vectors(resolved(dense_).mT()).mT();
+    address(task, operand, out_);
+    device_.run(kernels.spmm_by_bitmap, task);
+    given.check = Check::Bounds;
+    return true;
   }
 
   bool is_packed() const {
@@ -120,6 +160,7 @@ class Multiplication {
     packed.columns = out_.size(-1);
     if (device_.kernels().compute.spmm_needs(packed).reads_packed) {
       task = packed;
+      task.check = std::min(task.check, Check::Bounds);
     } else {
       pattern_.unpack();
       task.pattern = pattern_.compressed();
@@ -171,6 +212,7 @@ class Multiplication {
   // `plain` indexes the operand as it is now. A kernel takes the two arrays in one dtype.
   void use_indices(SpmmTask& task, const Tensor& offsets, const Tensor& plain) {
     indices_ = {offsets.to(plain.dtype()), plain};
+    task.has_sorted_lines = false;
     task.pattern.offsets = index_array(indices_[0]);
     task.pattern.plain = index_array(indices_[1]);
     task.pattern.width = dense_.size(-2) / format_.block_columns;
@@ -228,6 +270,7 @@ class Multiplication {
     const ColumnOperand rows(whole, format_.transposed());
     task.pattern = {index_array(regrouped.offsets), index_array(regrouped.order), 1, nse, nse, nse};
     task.order = index_array(regrouped.order);
+    task.has_sorted_lines = false;
     out_ = rows.empty_at_entries(device_, nse);
     task.bias = nullptr;
     launch(task);
@@ -237,27 +280,22 @@ class Multiplication {
   }
 
   // Gives the task what its kernel asks for. The result keeps that alive.
-  std::array<Tensor, 3> provide_for(SpmmTask& task) const {
-    const ComputeKernels& kernels = device_.kernels().compute;
-    SpmmNeeds needs = kernels.spmm_needs(task);
-    if (aids_ != nullptr && needs.scratch_bytes > 0) {  // For lines that may turn out to be short.
+  std::array<Tensor, 2> provide_for(SpmmTask& task) const {
+    const SpmmNeeds needs = device_.kernels().compute.spmm_needs(task);
+    if (aids_ != nullptr && needs.may_cut_lines) {
       task.longest_line = aids_->longest_line(device_, task);
-      needs = kernels.spmm_needs(task);
     }
     const bool has_aids = aids_ != nullptr && !is_packed() && task.check != Check::All &&
                           task.pattern.plain.data == pattern_.compressed().plain.data;
-    const Tensor scratch =
-        needs.scratch_bytes > 0 ? device_.empty({needs.scratch_bytes}, at::kByte) : Tensor();
     const Tensor short_plain =
         has_aids && needs.reads_short_plain ? aids_->short_plain(device_, task.pattern) : Tensor();
     const Tensor bitmap =
         has_aids && needs.bitmap_words > 0 ? aids_->bitmap(device_, task.pattern) : Tensor();
-    task.scratch = data_of<void>(scratch);
     if (has_aids) {
       task.short_plain = data_of<uint16_t>(short_plain);
       task.bitmap = data_of<uint64_t>(bitmap);
     }
-    return {scratch, short_plain, bitmap};
+    return {short_plain, bitmap};
   }
 
   void launch(SpmmTask& task) const {

@@ -39,13 +39,18 @@ class Sampling {
       }
     }
 
-    left_ = as_kernels_want(device_, format, left_);
-    right_ = as_kernels_want(device_, format, right_);
     const Tensor out = device_.empty(shape, left_.scalar_type());
     task.element = element_of(left_.scalar_type());
     task.copies = product(copies);
     task.block_rows = format.block_rows;
     task.block_columns = format.block_columns;
+    Format read_as = format;
+    if (const auto in_tiles = device_.kernels().compute.samples_whole_tiles;
+        in_tiles != nullptr && in_tiles(task)) {
+      read_as.block_rows = read_as.block_columns = 16;
+    }
+    left_ = as_kernels_want(device_, read_as, left_);
+    right_ = as_kernels_want(device_, read_as, right_);
     task.x = matrices_of(left_, batch);
     task.y_transposed = matrices_of(right_, batch);
     task.depth = left_.size(-1);

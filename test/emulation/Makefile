@@ -9,7 +9,7 @@ NVCC := $(CUDA_HOME)/bin/nvcc $(shell cat build_support/nvcc_flags.txt) -Xcompil
 FLAGS := -std=c++20 -O3 -march=native -ffp-contract=off -fPIC -fvisibility=hidden \
 	-fno-strict-aliasing -Wall -isystem $(CUDA_HOME)/include
 objects = $(patsubst %,$(OUT)/%.o,$(wildcard $(1)))
-KERNELS := $(call objects,csrc/cuda/*.cu)
+KERNELS := $(call objects,csrc/cuda/*.cu csrc/cuda/*/*.cu)
 BACKEND := $(call objects,$(HERE)/backend.cpp)
 MACHINE := $(filter-out $(BACKEND),$(call objects,$(HERE)/*.cpp))
 PLANTED := $(call objects,$(HERE)/planted.cu)

@@ -223,6 +223,7 @@ void add_conversions(InstructionSet& set) {
   (add_integer_conversions<Integers, Integers...>(set), ...);
   set["cvt.f64.f32"] = each([](float a) { return double{a}; });
   set["cvt.rn.f32.f64"] = each([](double a) { return static_cast<float>(a); });
+  set["cvt.rzi.s64.f64"] = each([](double a) { return static_cast<int64_t>(a); });
   set["cvt.sat.f32.f32"] = each([](float a) { return a > 0 ? std::min(a, 1.0F) : 0.0F; });
   set["cvt.rn.f16.f32"] = each([](float a) { return c10::Half(a).x; });
   set["cvt.rn.bf16.f32"] = each([](float a) { return c10::BFloat16(a).x; });

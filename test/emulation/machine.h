@@ -143,7 +143,13 @@ struct Grid {
   size_t shared_bytes;
 };
 
+// In instructions of a warp.
+struct Work {
+  int64_t total = 0;
+  int64_t of_busiest_block = 0;
+};
+
 // The kernel's arguments are in place. `seed` chooses the order of blocks and warps.
-void run_grid(const Kernel& kernel, const Grid& grid, int64_t seed);
+Work run_grid(const Kernel& kernel, const Grid& grid, int64_t seed);
 
 }  // namespace emulation

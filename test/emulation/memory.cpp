@@ -83,13 +83,17 @@ char* Memory::resolve(Space space, uint64_t address, int bytes, int thread, Acce
 }
 
 void Memory::copy_async(int thread, uint64_t target, uint64_t source, int bytes, int source_bytes) {
-  if (source_bytes != 0 && source_bytes != bytes) {
-    throw Violation("a cp.async of part of its source is not modelled");
+  if (source_bytes < 0 || source_bytes > bytes) {
+    throw Violation("a cp.async reads more than it writes");
   }
   Copy copy{static_cast<uint32_t>(target), bytes, copies_[thread].groups, {}};
-  if (source_bytes != 0) {
-    std::memcpy(copy.data.data(), resolve(Space::Global, source, bytes, thread, Access::Read),
-                bytes);
+  if (source_bytes != 0 && source % bytes != 0) {
+    throw Violation("a misaligned address");
+  }
+  const int step = source_bytes == bytes ? bytes : 1;
+  for (int i = 0; i < source_bytes; i += step) {
+    std::memcpy(&copy.data[i], resolve(Space::Global, source + i, step, thread, Access::Read),
+                step);
   }
   resolve(Space::Shared, target, bytes, thread, Access::PendingWrite);
   copies_[thread].pending.push_back(copy);

@@ -32,9 +32,31 @@ void Runtime::launch(Function& function, const Grid& grid, void** arguments) {
                   kernel.parameters[i].bytes);
     }
     ++function.launches;
-    run_grid(kernel, grid, ++launches);
+    const Work work = run_grid(kernel, grid, ++launches);
+    if (loads) {
+      *loads += function.name + " " + std::to_string(grid.blocks) + " " +
+                std::to_string(work.total) + " " + std::to_string(work.of_busiest_block) + "\n";
+    }
+    if (is_capturing) {
+      std::vector<char> copy(kernel.arguments.begin(), kernel.arguments.end());
+      captured.emplace_back([this, &function, &kernel, grid, copy]() mutable {
+        std::vector<void*> places;
+        places.reserve(kernel.parameters.size());
+        for (const Kernel::Parameter& parameter : kernel.parameters) {
+          places.push_back(&copy[parameter.offset]);
+        }
+        launch(function, grid, places.data());
+      });
+    }
   } catch (const Violation& violation) {
     reject(violation.what() + (" in " + function.name));
+  }
+}
+
+void Runtime::enqueue(const std::function<void()>& work) {
+  work();
+  if (is_capturing) {
+    captured.push_back(work);
   }
 }
 
@@ -93,7 +115,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
 
 cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
   check_stream(stream);
-  std::memset(devPtr, value, count);
+  runtime().enqueue([=] { std::memset(devPtr, value, count); });
   return cudaSuccess;
 }
 
@@ -117,10 +139,11 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
-// One processor, so that grid-stride loops go round at small sizes.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int) {
-  *value = 1;
-  return attr == cudaDevAttrMultiProcessorCount ? cudaSuccess : cudaErrorNotSupported;
+  const bool is_of_memory = attr == cudaDevAttrMaxSharedMemoryPerBlockOptin;
+  *value = is_of_memory ? static_cast<int>(emulation::kMostSharedBytes) : runtime().processors;
+  return is_of_memory || attr == cudaDevAttrMultiProcessorCount ? cudaSuccess
+                                                                : cudaErrorNotSupported;
 }
 
 cudaError_t cudaGetLastError() {

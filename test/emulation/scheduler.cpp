@@ -26,7 +26,10 @@ class RunningWarp {
       registers[kLocalMemory][lane] = memory.local_of(first_thread + lane);
     }
     paths_ = {{0, kAllLanes, false}};
+    instructions_ = 0;
   }
+
+  int64_t instructions() const { return instructions_; }
 
   // Returns the barrier at which all its lanes then wait, or null if they have all ended.
   const Instruction* run() {
@@ -125,6 +128,7 @@ class RunningWarp {
         const Instruction& instruction = kernel_->code.at(place);
         const auto [execute, flow] = instruction.operation;
         const Step step{*kernel_, instruction, warp_, guarded(instruction, lanes)};
+        ++instructions_;
         if (step.active == 0) {
           continue;
         }
@@ -154,6 +158,7 @@ class RunningWarp {
   const Kernel* kernel_ = nullptr;
   Warp warp_;
   std::vector<Path> paths_;
+  int64_t instructions_ = 0;
 };
 
 std::array<RunningWarp, 1024 / kLanes> warps;
@@ -206,19 +211,26 @@ std::vector<unsigned> in_some_order(unsigned count, int64_t seed) {
 
 }  // namespace
 
-void run_grid(const Kernel& kernel, const Grid& grid, int64_t seed) {
+Work run_grid(const Kernel& kernel, const Grid& grid, int64_t seed) {
   memory.start_grid(kernel, grid);
   const std::vector<unsigned> order = in_some_order(grid.threads / kLanes, seed);
+  Work work;
   for (const unsigned block : in_some_order(grid.blocks, seed)) {
     memory.start_block();
     for (const unsigned index : order) {
       warps[index].start(kernel, grid, block, static_cast<int>(index) * kLanes);
     }
     run_block(order);
+    int64_t own = 0;
+    for (const unsigned index : order) {
+      own += warps[index].instructions();
+    }
+    work = {work.total + own, std::max(work.of_busiest_block, own)};
   }
   if (!memory.race.empty()) {
     throw Violation(memory.race);
   }
+  return work;
 }
 
 }  // namespace emulation

@@ -109,11 +109,14 @@ void add_memory(InstructionSet& set) {
 
   add_atomic<uint32_t>(set, ".or.b32", [](auto a, auto b) { return a | b; });
   add_atomic<uint32_t, Space::Shared>(set, ".shared.or.b32", [](auto a, auto b) { return a | b; });
+  add_atomic<uint64_t>(set, ".or.b64", [](auto a, auto b) { return a | b; });
+  add_atomic<uint32_t>(set, ".max.u32", [](auto a, auto b) { return std::max(a, b); });
   add_atomic<uint64_t>(set, ".add.u64", [](auto a, auto b) { return a + b; });
   add_atomic<uint64_t>(set, ".max.u64", [](auto a, auto b) { return std::max(a, b); });
   add_atomic<uint64_t>(set, ".exch.b64", [](auto, auto b) { return b; });
 
   set["cp.async.cg.shared.global"] = set["cp.async.ca.shared.global"] = {copy_async};
+  set["prefetch.global.L2"] = {[](const Step&) {}};
   set["cp.async.commit_group"] = {[](const Step& step) {
     for_each_lane(step.active,
                   [&](int lane) { memory.commit_copies(step.warp.first_thread + lane); });

@@ -1,4 +1,4 @@
-// Products whose rows take the largest or the smallest term, with a thread for each result.
+// Products whose rows take the largest or the smallest term: what both devices share of them.
 #pragma once
 
 #include "core/portable/values.h"
@@ -17,44 +17,6 @@ SPARSE_HD T term_of(T value, T factor) {
 template <class T>
 SPARSE_HD bool is_nan(T value) {
   return value != value;  // NOLINT(misc-redundant-expression)
-}
-
-template <class Exec, class T>
-void take_extremes(Stream stream, const ExtremeTask& task, bool smallest, T* ties) {
-  for_each_word<Exec>(
-      stream, task.pattern.all_lines(), task.columns,
-      SPARSE_LAMBDA(int64_t line, int64_t column) {
-        const Range entries = task.pattern.checked_line(line);
-        const T* dense = static_cast<const T*>(task.dense) + column;
-        T best = 0;
-        T count = 1;
-        for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
-          const T term = term_of(static_cast<const T*>(task.values)[entry],
-                                 dense[task.pattern.checked_plain(entry) * task.columns]);
-          if (entry == entries.begin || (smallest ? term < best : term > best) ||
-              (is_nan(term) && !is_nan(best))) {
-            best = term;
-            count = 1;
-          } else if (term == best || is_nan(term)) {
-            ++count;
-          }
-        }
-        static_cast<T*>(task.rows)[line * task.columns + column] = best;
-        if (ties != nullptr) {
-          ties[line * task.columns + column] = count;
-        }
-      },
-      /*weight=*/1 + task.pattern.nse / task.pattern.all_lines());
-}
-
-// Calls f(number) for a float or a double. Integers have no ties, and are done here.
-template <class Exec, class F>
-void take_extremes_or(Stream stream, const ExtremeTask& task, bool smallest, const F& f) {
-  if (task.element == Element::Int64) {
-    take_extremes<Exec, int64_t>(stream, task, smallest, nullptr);
-  } else {
-    with_float_or_double(task.element, f);
-  }
 }
 
 // Calls f(column) for each of an entry's winners.

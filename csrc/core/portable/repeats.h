@@ -45,7 +45,7 @@ struct WideSum {
   std::conditional_t<std::is_integral_v<T>, uint64_t, double> sum;
 
   SPARSE_HD void add(T term) { sum += static_cast<decltype(sum)>(term); }
-  SPARSE_HD void join(WideSum other) { sum += other.sum; }
+  SPARSE_HD WideSum operator+(WideSum other) const { return {sum + other.sum}; }
   SPARSE_HD T result() const { return static_cast<T>(sum); }
 };
 
@@ -61,9 +61,11 @@ struct WideSum<double> {
     lost += (sum - (rounded - taken)) + (term - taken);
     sum = rounded;
   }
-  SPARSE_HD void join(WideSum other) {
-    add(other.sum);
-    lost += other.lost;
+  SPARSE_HD WideSum operator+(WideSum other) const {
+    WideSum both = *this;
+    both.add(other.sum);
+    both.lost += other.lost;
+    return both;
   }
   // Past an infinity, `lost` is NaN.
   SPARSE_HD double result() const { return lost * 0 == 0 ? sum + lost : sum; }

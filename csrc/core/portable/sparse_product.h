@@ -55,12 +55,13 @@ SPARSE_HD void add_block_product(const SparseProductTask& task, const Team& team
   }
 }
 
-// `index` is of the line of x if the task transposes, and else of the result's.
+// Computes `outs`, some entries of the result's line, from `xs`, the line of x. `index` is of the
+// second if the task transposes, and else of the first. If it transposes, results whose line of y
+// is longer than `longest` are left alone.
 template <class T, bool kIsSingle, class Team, class Index>
-SPARSE_HD void multiply_sparse_line(const SparseProductTask& task, int64_t line, const Team& team,
-                                    const Index& index) {
-  const Range xs = task.x.checked_line(line);
-  const Range outs = task.out.checked_line(line);
+SPARSE_HD void multiply_sparse_line(const SparseProductTask& task, Range xs, Range outs,
+                                    const Team& team, const Index& index,
+                                    int64_t longest = INT64_MAX) {
   const auto* x = static_cast<const T*>(task.x_values);
   const auto* y = static_cast<const T*>(task.y_values);
   auto* out = static_cast<T*>(task.out_values);
@@ -69,6 +70,9 @@ SPARSE_HD void multiply_sparse_line(const SparseProductTask& task, int64_t line,
   for (int64_t entry = outs.begin + first; task.transposes && entry < outs.end; entry += step) {
     T sum{};
     const Range ys = task.y.checked_line(task.out.checked_plain(entry));
+    if (ys.size() > longest) {
+      continue;
+    }
     for_each_shared(task.x, xs, index, task.y, ys, 0, 1, [&](int64_t x_entry, int64_t y_entry) {
       if constexpr (kIsSingle) {
         sum += x[x_entry] * y[y_entry];

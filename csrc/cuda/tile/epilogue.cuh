@@ -6,6 +6,18 @@
 
 namespace sparse_ext::cuda {
 
+// Stores the sums as they are. place_of(row, column) gives a pointer, or null for none.
+template <class Sums, class PlaceOf>
+__device__ void store_floats(const Sums& sums, const PlaceOf& place_of) {
+  sums.for_each([&](int row, int column, const float* run) {
+    if (float* to = place_of(row, column); to != nullptr) {
+      Pack<float, Sums::kRun> pack;
+      memcpy(pack.at, run, sizeof(pack));
+      store_pack(to, pack);
+    }
+  });
+}
+
 // finish(sum, row) gives an element. Calls store(row, column, pack), where a pack runs down a
 // column or along a row. It goes through the stages' memory, and all threads are done with that
 // when it returns.

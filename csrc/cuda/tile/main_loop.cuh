@@ -55,15 +55,6 @@ struct Tile {
     return {warp / kWarpsAcross * kWarpRows, warp % kWarpsAcross * kWarpColumns};
   }
 
-  // Calls f(A, B) with the two operands' Panels.
-  template <class F>
-  static __device__ void with_panels(bool a_is_along_depth, bool b_is_along_depth, const F& f) {
-    const auto with_b = [&](auto a) {
-      b_is_along_depth ? f(a, Panel<T, kColumns, true>{}) : f(a, Panel<T, kColumns, false>{});
-    };
-    a_is_along_depth ? with_b(Panel<T, kRows, true>{}) : with_b(Panel<T, kRows, false>{});
-  }
-
   // load(step, a, b) starts the copies of a step to two panels.
   template <class A, class B, class Load>
   static __device__ void accumulate(Sums& sums, int steps, const Load& load) {
@@ -73,6 +64,17 @@ struct Tile {
         [&](int, const char* panels) { sums.template add<A, B>(panels, panels + kRight); });
   }
 };
+
+// Calls f(A, B) with the Panels of a tile's two operands.
+template <class Shape, class F, class T = typename Shape::Element>
+__device__ void with_panels(bool a_is_along_depth, bool b_is_along_depth, const F& f) {
+  const auto with_b = [&](auto a) {
+    b_is_along_depth ? f(a, Panel<T, Shape::kColumns, true>{})
+                     : f(a, Panel<T, Shape::kColumns, false>{});
+  };
+  a_is_along_depth ? with_b(Panel<T, Shape::kRows, true>{})
+                   : with_b(Panel<T, Shape::kRows, false>{});
+}
 
 // Calls f(T, uses tensor cores) for a dtype that tiles take.
 template <class F>

@@ -23,11 +23,52 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies 16 bytes past the L1 cache, or writes zeros and reads nothing.
-__device__ __forceinline__ void copy_async(unsigned to, const void* from, bool reads) {
-  SPARSE_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-             "r"(reads ? 16 : 0)
+__device__ __forceinline__ char* shared_pointer(unsigned address) {
+  return shared_memory<char>() + (address - shared_address(shared_memory<char>()));
+}
+
+// For a value that a loop needs, and that the compiler would compute again in every round.
+__device__ __forceinline__ unsigned kept_in_a_register(unsigned value) {
+  return __shfl_sync(~0U, value, static_cast<int>(threadIdx.x % kWarp));
+}
+
+// Copies the first `bytes` of 16 past the L1 cache, and writes zeros after them.
+__device__ __forceinline__ void copy_start_async(unsigned to, const void* from, int bytes) {
+  SPARSE_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
              : "memory");
+}
+
+__device__ __forceinline__ void copy_async(unsigned to, const void* from) {
+  SPARSE_PTX("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Copies all 16, or writes zeros and reads nothing.
+__device__ __forceinline__ void copy_async(unsigned to, const void* from, bool reads) {
+  copy_start_async(to, from, reads ? 16 : 0);
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* from) {
+  SPARSE_PTX("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// Spreads 16-bit values from a shared address, which moves past them, to the places of two pairs
+// that the four bits from `first` on mark. The other places get zeros. It takes no branch.
+__device__ __forceinline__ void spread_four(unsigned& low, unsigned& high, unsigned& from,
+                                            unsigned bits, int first) {
+  low = high = 0;
+  SPARSE_PTX(
+      "{\n.reg .pred p0, p1, p2, p3;\n.reg .b32 second, fourth;\n"
+      "setp.ne.u32 p0, %3, 0;\nsetp.ne.u32 p1, %4, 0;\n"
+      "setp.ne.u32 p2, %5, 0;\nsetp.ne.u32 p3, %6, 0;\n"
+      "@p0 ld.shared.u16 %0, [%2];\n@p0 add.u32 %2, %2, 2;\n"
+      "@p1 ld.shared.u16 second, [%2];\n@p1 add.u32 %2, %2, 2;\n"
+      "@p2 ld.shared.u16 %1, [%2];\n@p2 add.u32 %2, %2, 2;\n"
+      "@p3 ld.shared.u16 fourth, [%2];\n@p3 add.u32 %2, %2, 2;\n"
+      "@p1 mad.lo.u32 %0, second, 65536, %0;\n@p3 mad.lo.u32 %1, fourth, 65536, %1;\n}"
+      : "+r"(low), "+r"(high), "+r"(from)
+      : "r"(bits & 1U << first), "r"(bits & 2U << first), "r"(bits & 4U << first),
+        "r"(bits & 8U << first)
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

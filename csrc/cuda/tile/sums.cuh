@@ -48,7 +48,7 @@ __device__ void load_fragment(unsigned (&to)[4], const char* panel, int first, i
   }
 }
 
-template <int kRows>
+template <int kRows, int kColumns = kWarpColumns>
 class TensorCoreSums {
  public:
   static constexpr int kRun = 2;
@@ -78,6 +78,38 @@ class TensorCoreSums {
     }
   }
 
+  // For 16 columns. Each slice has a bit for each 16 rows, and leaves out those with none.
+  template <class A, class B>
+  __device__ void add_stored(const char* a, const char* b, Pack<unsigned, kSlices> stored) {
+    constexpr int kAtOnce = 8;  // Loads that are under way before the first is used.
+    static_assert(kAcross == 2);
+    unsigned left[kAtOnce][4] = {};
+    unsigned right[kSlices][4];
+    SPARSE_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      load_fragment<B, false>(right[slice], b, column_, 0, slice);
+    }
+    SPARSE_UNROLL
+    for (int n = 0; n < kSlices * kDown; n += kAtOnce) {
+      const int slice = n / kDown;
+      const unsigned bits = stored.at[slice] >> n % kDown;
+      SPARSE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if ((bits >> i & 1) != 0) {
+          load_fragment<A, true>(left[i], a, row_, n % kDown + i, slice);
+        }
+      }
+      SPARSE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if ((bits >> i & 1) != 0) {
+          multiply_fragments<typename A::Element>(sums_[n % kDown + i][0], left[i], right[slice]);
+          multiply_fragments<typename A::Element>(sums_[n % kDown + i][1], left[i],
+                                                  right[slice] + 2);
+        }
+      }
+    }
+  }
+
   template <class Visit>
   __device__ void for_each(const Visit& visit) const {
     SPARSE_UNROLL
@@ -91,7 +123,7 @@ class TensorCoreSums {
 
  private:
   static constexpr int kDown = kRows / kFragment;
-  static constexpr int kAcross = kWarpColumns / 8;
+  static constexpr int kAcross = kColumns / 8;
 
   int row_;
   int column_;

@@ -1,0 +1,109 @@
+"""Well filled matrices of single elements, which a GPU spreads out for its tensor cores."""
+
+import math
+
+import pytest
+import torch
+
+import torch_sparse_ext as tse
+from calls import as_leaf
+from checks import check_matmul
+from devices import launched
+from oracle import CSC, CSR, dense_of
+from strategies import random_values
+
+HALVES = [torch.bfloat16, torch.float16]
+TOKENS = [1, 9, 40, 130]  # One for each tile.
+
+
+def pruned(shape, dtype, density=0.5):
+    """Small integers, so that sums are exact. The first row is full, and the second empty."""
+    weight = torch.randint(1, 3, shape) * (torch.randint(2, shape) * 2 - 1)
+    keep = torch.rand(shape) < density
+    keep[..., 0, :], keep[..., 1, :] = True, False
+    return (weight * keep).to(dtype)
+
+
+def signs(dtype, *shape):
+    return torch.randint(-1, 2, shape).to(dtype)
+
+
+def compact(weight, bias=None):
+    return tse.nn.SparseLinear.from_dense(weight, bias, layout=CSR, compact=True)
+
+
+def product(a, b):
+    return (a.double() @ b.double()).to(a.dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("shape", [(136, 200), (19, 1096), (2, 8)], ids=str)
+def test_a_compact_layer(device, dtype, tokens, shape):
+    weight, bias = pruned(shape, dtype), signs(dtype, shape[0])
+    x = signs(dtype, tokens, shape[1])
+    assert torch.equal(compact(weight, bias)(x), product(x, weight.mT) + bias)
+
+
+@pytest.mark.parametrize("layout", [CSR, CSC], ids=str)
+@pytest.mark.parametrize("columns", [8, 130])
+def test_a_batch_on_either_side_with_the_same_bits_at_every_call(device, layout, columns):
+    r = tse.to_ragged(pruned((2, 24, 72), torch.bfloat16), layout)
+    r = r.with_values(random_values(r.values.shape, r.dtype))
+    right, left = random_values((2, 72, columns), r.dtype), random_values((columns, 24), r.dtype)
+    first = r @ right
+    check_matmul(r, right, True)
+    check_matmul(r, left, False)
+    assert torch.equal(r @ right, first)
+
+
+def test_values_and_operands_that_start_anywhere(device):
+    r = tse.to_ragged(pruned((9, 40), torch.float16), CSR)
+    values, x = signs(r.dtype, 3, len(r.values) + 1)[:, 1:], signs(r.dtype, 8, 43)[:, 3:].mT
+    expected = torch.stack([product(dense_of(r.with_values(own)).to(x), x) for own in values])
+    assert torch.equal(r.with_values(values[0]) @ x, expected[0])
+    assert torch.equal(torch.vmap(lambda own: r.with_values(own) @ x)(values), expected)
+
+
+@pytest.mark.parametrize("counts", [(1, 0, 2), (3, 0, 50), (200, 90, 130)], ids=str)
+def test_experts(device, counts):
+    weight, bias = pruned((3, 24, 72), torch.bfloat16), signs(torch.bfloat16, 3, 24)
+    x = signs(torch.bfloat16, sum(counts) + 2, 72)
+    *parts, rest = x.split([*counts, 2])
+    expected = [product(part, w.mT) + b for part, w, b in zip(parts, weight, bias, strict=True)]
+    actual = compact(weight, bias)(x, torch.tensor(counts).cumsum(0))
+    assert torch.equal(actual, torch.cat([*expected, rest.new_zeros(2, 24)]))
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_a_missing_entry_times_infinity_adds_nothing(device, tokens):
+    weight, x = pruned((20, 136), torch.bfloat16), signs(torch.bfloat16, tokens, 136)
+    x[0, 5], x[-1, 70], x[tokens // 2, 135] = math.inf, -math.inf, math.nan
+    terms = (x[:, None].double() * weight.double()).masked_fill(weight == 0, 0)
+    expected = terms.sum(-1).to(x.dtype)
+    assert expected[0].isinf().any() and expected[0].isfinite().any()
+    torch.testing.assert_close(compact(weight)(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_damaged_bitmap_is_refused(host_device):
+    layer, x = compact(pruned((20, 72), torch.bfloat16)), signs(torch.bfloat16, 9, 72)
+    hidden = layer.weight.plain_indices.data
+    layer(x)
+    hidden[-1] = 255
+    with pytest.raises(RuntimeError, match="a bitmap must have"):
+        layer(x)
+
+
+def test_a_training_step_stays_on_tensor_cores(emulation):
+    r, leaf = as_leaf(tse.to_ragged(pruned((24, 72), torch.bfloat16), CSR))
+    x = signs(r.dtype, 32, 72).requires_grad_()
+    with launched() as names:
+        torch.autograd.grad((x @ r.mT).sum(), (leaf, x))
+    products = [name for name in names if "multiply_" in name or "sample_" in name]
+    assert len(products) == 3
+    assert all("Tile<c10::BFloat16" in name for name in products)
+
+
+def test_a_few_very_long_rows_are_unpacked(device):
+    weight, x = pruned((3, 33_000), torch.float32), signs(torch.float32, 1, 33_000)
+    assert torch.equal(compact(weight)(x), x @ weight.mT)
