@@ -1,10 +1,13 @@
 // Attention for any mask, width and dtype. A warp takes one query, or one key. Its lanes each weigh
 // a pair, and then share the columns of the rows that they add up.
+//
+// It skips hidden pairs, so it also serves to compute again the rows in which the tiles left a NaN.
 #include <cmath>
 
-#include "cuda/attention.cuh"
+#include "cuda/attention/results.cuh"
 #include "cuda/executor.cuh"
 #include "cuda/group.cuh"
+#include "cuda/scratch.h"
 
 namespace sparse_ext::cuda {
 namespace {
@@ -127,8 +130,9 @@ struct Place {
 };
 
 struct Places {
-  Places(int64_t owners, int64_t rows_of_each, int64_t row_width)
-      : rows(rows_of_each),
+  Places(int64_t owners, int64_t rows_of_each, int64_t row_width, const unsigned* tiles_left_nan)
+      : has_nan(tiles_left_nan),
+        rows(rows_of_each),
         pieces(ceil_div(row_width, kColumnsPerWarp)),
         width(row_width),
         count(owners * rows_of_each * pieces.value()) {}
@@ -139,6 +143,23 @@ struct Places {
     return {row.quotient, row.remainder, {piece.remainder * kColumnsPerWarp + lane, width}};
   }
 
+  __device__ int64_t count_to_visit() const {
+    return has_nan == nullptr || *has_nan != 0 ? count : 0;
+  }
+
+  // Whether the tiles have left these columns of a row as they should be.
+  template <class Out>
+  __device__ bool is_done(const void* results, int64_t row, Range columns) const {
+    bool is_nan = has_nan == nullptr;
+    for (int i = 0; i < kColumnsPerLane && !is_nan; ++i) {
+      const int64_t column = columns.begin + i * kWarp;
+      is_nan = column < width && std::isnan(static_cast<Accumulator<Out>>(
+                                     static_cast<const Out*>(results)[row * width + column]));
+    }
+    return __ballot_sync(~0U, is_nan ? 1 : 0) == 0;
+  }
+
+  const unsigned* has_nan;  // Null if no tiles ran.
   Divisor rows;
   Divisor pieces;
   int64_t width;
@@ -161,9 +182,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     attend_rows(const __grid_constant__ AttentionTask task,
                 const __grid_constant__ AttentionGradients none, Places places) {
   const Group warp(kWarp);
-  for (int64_t i = warp.index(); i < places.count; i += warp.count()) {
+  for (int64_t i = warp.index(); i < places.count_to_visit(); i += warp.count()) {
     const Place at = places.at(i, warp.lane());
     const Item<Stored> item(task, none, at.owner);
+    const int64_t row = item.first_row() + at.row;
+    if (places.is_done<Stored>(task.out, row, at.columns)) {
+      continue;
+    }
     T largest = -INFINITY;
     T sum = 0;
     T results[kColumnsPerLane] = {};
@@ -181,7 +206,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       item.add_rows(warp, task.v, pair.is_visible ? pair.key : -1,
                     pair.is_visible ? power * item.dropout(pair) : 0, at.columns, results);
     });
-    const int64_t row = item.first_row() + at.row;
     store_row<Stored>(task.out, row, at.columns, results, sum == 0 ? 0 : 1 / sum);
     if (at.columns.begin == 0) {
       static_cast<T*>(task.log_sums)[row] = sum == 0 ? INFINITY : largest + std::log(sum);
@@ -202,8 +226,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int64_t members = by_key ? task.members : of_bias ? gradients.bias_members : 1;
   const int64_t rows = of_bias && gradients.bias.row_stride == 0 ? task.queries : 1;
   const Matrices& operand = of_value ? gradients.grad : by_key ? task.q : task.k;
-  for (int64_t i = warp.index(); i < places.count; i += warp.count()) {
+  for (int64_t i = warp.index(); i < places.count_to_visit(); i += warp.count()) {
     const Place at = places.at(i, warp.lane());
+    void* results = of_value ? gradients.v : by_key ? gradients.k : task.out;
+    const int64_t row =
+        (by_key ? at.owner * task.keys : task.number(at.owner) * task.queries) + at.row;
+    if (by_key ? places.is_done<T>(results, row, at.columns)
+               : places.is_done<Stored>(results, row, at.columns)) {
+      continue;
+    }
     T sums[kColumnsPerLane] = {};
 #pragma unroll 1
     for (int64_t turn = 0; turn < members * rows; ++turn) {
@@ -223,41 +254,66 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     const T scale = of_value ? 1 : static_cast<T>(task.scale);
     if (by_key) {
-      store_row<T>(of_value ? gradients.v : gradients.k, at.owner * task.keys + at.row, at.columns,
-                   sums, scale);
+      store_row<T>(results, row, at.columns, sums, scale);
     } else if (!of_bias) {
-      store_row<Stored>(task.out, task.number(at.owner) * task.queries + at.row, at.columns, sums,
-                        scale);
+      store_row<Stored>(results, row, at.columns, sums, scale);
     }
   }
 }
 
-void forward(Stream stream, const AttentionTask& task) {
-  if (!attend_in_tiles(stream, AttentionResult::Output, task, {})) {
-    const Places places(task.matrix.count, task.queries, task.value_depth);
-    with_real(task.element, [&](auto stored) {
-      launch(one_group_each(stream, places.count, kWarp), attend_rows<decltype(stored)>, task,
-             AttentionGradients{}, places);
-    });
+// A pass that only looks for NaN is nearly always empty, so it gets few blocks.
+Launch launch_for(Stream stream, const Places& places) {
+  Launch shape = one_group_each(stream, places.count, kWarp);
+  if (places.has_nan != nullptr) {
+    shape.blocks = smaller<int64_t>(shape.blocks, 2 * processors());
   }
+  return shape;
+}
+
+void forward(Stream stream, const AttentionTask& task) {
+  const Scratch<unsigned> has_nan(stream, suits_tiles(task, {}) ? 1 : 0);
+  if (has_nan.data() != nullptr) {
+    attend_in_tiles(stream, AttentionResult::Output, task, {}, has_nan.data());
+  }
+  const Places places(task.matrix.count, task.queries, task.value_depth, has_nan.data());
+  with_real(task.element, [&](auto stored) {
+    launch(launch_for(stream, places), attend_rows<decltype(stored)>, task, AttentionGradients{},
+           places);
+  });
 }
 
 void backward(Stream stream, const AttentionTask& task, const AttentionGradients& gradients) {
-  const auto compute = [&](AttentionResult result, const void* out, const Places& places) {
-    if (out != nullptr && places.width > 0 && !attend_in_tiles(stream, result, task, gradients)) {
+  using Result = AttentionResult;
+  const Scratch<unsigned> has_nan(stream, suits_tiles(task, gradients) ? 1 : 0);
+  const auto in_tiles = [&](Result result, bool is_wanted) {
+    const bool runs = is_wanted && has_nan.data() != nullptr;
+    if (runs) {
+      attend_in_tiles(stream, result, task, gradients, has_nan.data());
+    }
+    return runs;
+  };
+  const auto by_rows = [&](Result result, const void* out, const Places& places) {
+    if (out != nullptr && places.width > 0) {
       with_real(task.element, [&](auto stored) {
-        launch(one_group_each(stream, places.count, kWarp), differentiate_rows<decltype(stored)>,
-               task, gradients, places, result);
+        launch(launch_for(stream, places), differentiate_rows<decltype(stored)>, task, gradients,
+               places, result);
       });
     }
   };
   const int64_t items = task.matrix.count;
-  compute(AttentionResult::QueryGradient, task.out, {items, task.queries, task.depth});
-  compute(AttentionResult::KeyGradient, gradients.k, {items / task.members, task.keys, task.depth});
-  compute(AttentionResult::ValueGradient, gradients.v,
-          {items / task.members, task.keys, task.value_depth});
-  compute(AttentionResult::BiasGradient, gradients.bias.data,
-          {items / gradients.bias_members, gradients.bias.row_stride == 0 ? 1 : task.queries, 1});
+  const int64_t owners = items / task.members;
+  in_tiles(Result::QueryGradient, task.out != nullptr);
+  by_rows(Result::QueryGradient, task.out, {items, task.queries, task.depth, has_nan.data()});
+  in_tiles(Result::KeyGradient, gradients.k != nullptr || gradients.v != nullptr);
+  by_rows(Result::KeyGradient, gradients.k, {owners, task.keys, task.depth, has_nan.data()});
+  by_rows(Result::ValueGradient, gradients.v,
+          {owners, task.keys, task.value_depth, has_nan.data()});
+  // In tiles, the threads of all queries would add to a bias that has one row.
+  const Matrices& bias = gradients.bias;
+  if (!in_tiles(Result::BiasGradient, bias.data != nullptr && bias.row_stride != 0)) {
+    by_rows(Result::BiasGradient, bias.data,
+            {items / gradients.bias_members, bias.row_stride == 0 ? 1 : task.queries, 1, nullptr});
+  }
 }
 
 }  // namespace

@@ -13,8 +13,11 @@ SPARSE_HD constexpr bool is_by_keys(AttentionResult result) {
   return result == AttentionResult::KeyGradient || result == AttentionResult::ValueGradient;
 }
 
-// Launches nothing, and returns false, unless the task suits tensor cores.
-bool attend_in_tiles(Stream stream, AttentionResult result, const AttentionTask& task,
-                     const AttentionGradients& gradients);
+bool suits_tiles(const AttentionTask& task, const AttentionGradients& gradients);
+
+// A KeyGradient comes with the values' gradient. Tensor cores also multiply hidden pairs, by zero,
+// so a NaN in the result may be wrong. `has_nan` then becomes nonzero.
+void attend_in_tiles(Stream stream, AttentionResult result, const AttentionTask& task,
+                     const AttentionGradients& gradients, unsigned* has_nan);
 
 }  // namespace sparse_ext::cuda
