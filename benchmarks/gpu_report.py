@@ -22,7 +22,7 @@ CORES = len(os.sched_getaffinity(0))
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SHOWN_LINES = 60
 
-FIRST_TESTS = ("test_gpu.py", "test_cuda_kernels.py", "test_attention.py", "test_compact.py")
+FIRST_TESTS = ("test_gpu", "test_cuda_", "test_attention", "test_compact")
 
 # The most telling first. The peers of the last take long to compile.
 TIMED_ROWS = [
@@ -114,7 +114,7 @@ def test_files():
         for path in sorted(ROOT.glob("test/test_*.py"))
         if path.name == "test_gpu.py" or "(device" in path.read_text()
     ]
-    return sorted(files, key=lambda path: path.name not in FIRST_TESTS)
+    return sorted(files, key=lambda path: not path.name.startswith(FIRST_TESTS))
 
 
 def stages_for(is_rehearsal):

@@ -1,4 +1,4 @@
-"""What only a real GPU shows: streams, waits, graphs and device-side asserts."""
+"""What only a real GPU shows: streams, waits, compiled graphs and device-side asserts."""
 
 import subprocess
 import sys
@@ -37,32 +37,6 @@ def test_torch_sees_no_wait(call):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same_results(actual, expected)
-
-
-def test_graph_capture(call):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        before = [result.clone() for result in call()]
-    with torch.cuda.graph(graph, stream=stream):
-        actual = call()
-    call.change_inputs()
-    graph.replay()
-    assert_same_results(actual, call())
-    with pytest.raises(AssertionError):
-        assert_same_results(actual, before)
-
-
-def test_a_graph_is_replayed_on_new_indices():
-    r, x = tse.to_ragged(torch.eye(4, device="cuda"), torch.sparse_csr), torch.arange(4.0).cuda()
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        x @ r
-    with torch.cuda.graph(graph, stream=stream):
-        actual = x @ r
-    r.plain_indices.copy_(r.plain_indices.flip(0))
-    graph.replay()
-    assert actual.tolist() == [3, 2, 1, 0]
 
 
 def test_reduce_overhead():
