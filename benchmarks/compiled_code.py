@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LIBRARY = Path(__file__).resolve().parents[1] / "torch_sparse_ext/_C.so"
-HOT = r"(multiply|sample|reduce|attend)_(?!general|sparse)\w+<([\w:]*Tile<)?(float|c10::BFloat16)\b"
+HOT = r"(multiply|sample|reduce|attend)_(?!general|sparse)\w+<([^<]*Tile<)?(float|c10::BFloat16)\b"
 
 INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
 LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
@@ -157,6 +157,7 @@ def kernels_of(library, architecture, pattern=HOT):
     kernels = parse(cuobjdump("--dump-sass", "--function", ",".join(chosen), *common), usage)
     for kernel in kernels:
         name = re.sub(r"^void |\(anonymous namespace\)::|\w+::", "", chosen[kernel.name])
+        name = re.sub(r"\(\w+\)(?=\d)", "", name)  # The type of an enum's value.
         kernel.name = re.sub(r"(Tile<.*?>).*", r"\1>", name.split("(")[0])
     return sorted(kernels, key=lambda kernel: kernel.name)
 

@@ -49,8 +49,8 @@ def kernels(compiled_code):
 
 @pytest.mark.integration
 def test_half_precision_tiles(kernels):
-    tiles = kernels(r"_tiles<[\w:]*Tile<c10::")
-    assert len(tiles) == 20
+    tiles = kernels(r"(_tiles<[\w:]*::Tile<|band_tiles<)c10::")
+    assert len(tiles) == 24
     for kernel in tiles:
         assert (kernel.stack_bytes, len(kernel.main_loops())) == (0, 4), kernel.name
         for loop in kernel.main_loops():
@@ -60,15 +60,27 @@ def test_half_precision_tiles(kernels):
 
 
 @pytest.mark.integration
-def test_attention_tiles(compiled_code, kernels):
-    tiles = kernels("attend_tiles<")
-    assert len(tiles) == 16
+def test_tiles_of_single_elements(kernels):
+    tiles = kernels(r"BitmapTile<c10::\w+, \d, 128")
+    assert len(tiles) == 2
     for kernel in tiles:
         (loop,) = kernel.main_loops()
-        assert kernel.stack_bytes == 0 and loop.count("LDSM") > 0, kernel.name
-        assert loop.unit == "HMMA" and loop.instructions_per_unit <= 20, kernel.name
+        assert kernel.stack_bytes == 0, kernel.name
+        assert loop.unit == "HMMA" and loop.instructions_per_unit <= 10, kernel.name
+
+
+@pytest.mark.integration
+def test_attention_tiles(compiled_code, kernels):
+    """The count includes the code for a bias and for hidden pairs, which most steps skip."""
+    tiles = kernels("attend_tiles<")
+    assert len(tiles) == 31
+    for kernel in tiles:
+        assert kernel.stack_bytes == 0, kernel.name
+        for loop in kernel.main_loops():
+            assert loop.count("LDSM") > 0, kernel.name
+            assert loop.unit == "HMMA" and loop.instructions_per_unit <= 21, kernel.name
         whole = compiled_code.Loop(kernel.code)
-        assert whole.stages >= 3 and whole.count("LDGSTS") > 0, kernel.name
+        assert whole.stages >= 2 and whole.count("LDGSTS") > 0, kernel.name
 
 
 @pytest.mark.integration

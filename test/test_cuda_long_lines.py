@@ -124,6 +124,16 @@ def test_extremes_of_long_rows(long_rows, dtype, reduce):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int8], ids=str)
+def test_maxima_and_minima_of_long_rows(long_rows, dtype):
+    r = long_rows(dtype)
+    r = r.with_values(r.values - 4)
+    stored = [row.max() if len(row) else row.sum() for row in by_rows(r.values)]
+    assert torch.equal(tse.amax(r, 1, stored_only=True), torch.stack(stored).to(dtype))
+    assert not r.amax(1).any()
+    assert r.amin() == -7
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_gradient_of_extremes_along_a_long_column(device, dtype):
     """Both terms of every row tie."""

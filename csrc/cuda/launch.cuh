@@ -68,6 +68,7 @@ inline Launch one_block_each(Stream stream, int64_t count, int threads, size_t s
 
 template <class... Parameters, class... Arguments>
 void launch(const Launch& shape, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): some parameters are pointers.
   static_assert((sizeof(Parameters) + ...) <= 32764, "the limit on arguments since CUDA 12.1");
   if (shape.blocks <= 0) {
     return;

@@ -179,7 +179,7 @@ __global__ void read_listed(const __grid_constant__ SparseProductTask task, List
 
 // The bitmaps take no more memory than the operands' indices, or than a few megabytes.
 Listed room_for_heavy_lines(const SparseProductTask& task) {
-  constexpr double kFewestTerms = 4096;
+  constexpr int64_t kFewestTerms = 4096;
   constexpr int64_t kMostLines = 4 * kBusyBlocks;
   const int64_t segments = ceil_div(task.y.width, int64_t{kSegmentWords} * 32);
   const auto entries = static_cast<double>(task.x.nse);
@@ -192,7 +192,7 @@ Listed room_for_heavy_lines(const SparseProductTask& task) {
           : smaller(smaller(words / kSegmentWords / segments, kMostLines), task.x.all_lines());
   const double share =
       entries * (1 + mean_terms) / static_cast<double>(larger<int64_t>(capacity, kBusyBlocks));
-  return {capacity, static_cast<int64_t>(larger(share, kFewestTerms)), Divisor(segments)};
+  return {capacity, larger(static_cast<int64_t>(share), kFewestTerms), Divisor(segments)};
 }
 
 void launch_pattern(Stream stream, const SparseProductTask& task, int64_t* starts) {

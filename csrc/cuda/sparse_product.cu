@@ -56,7 +56,8 @@ class LongLine {
   using Real = typename RealOf<T>::Type;
 
  public:
-  static constexpr int64_t kWords = sizeof(T) / sizeof(Real) * ExactSums<Real>::kWords;
+  static constexpr int64_t kReals = kIsComplex<T> ? 2 : 1;
+  static constexpr int64_t kWords = kReals * ExactSums<Real>::kWords;
 
   __device__ LongLine(const SparseProductTask& task, const Piece& piece, unsigned long long* words,
                       SumPass pass)
@@ -112,8 +113,7 @@ class LongLine {
   }
 
   __device__ void visit(Range entries, int64_t first, int64_t step) const {
-    const int64_t each =
-        task_.rows * task_.columns * static_cast<int64_t>(sizeof(T) / sizeof(Real));
+    const int64_t each = task_.rows * task_.columns * kReals;
     for (int64_t place = entries.begin * each + first; place < entries.end * each; place += step) {
       pass_ == SumPass::Clear ? sums_.clear(place) : sums_.finish(place);
     }

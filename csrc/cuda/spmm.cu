@@ -182,16 +182,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     multiply_marked(const __grid_constant__ Product<T> p) {
   using Sum = Accumulator<T>;
   const Group warp(kWarp);
-  const int64_t words = words_of_a_line(p.pattern);
   for (int64_t i = warp.index(); i < p.items; i += warp.count()) {
     const Division at = p.parts.split(i);
     const Line line = p.line_at(at.quotient);
     const Item<T> item(p, line, at.remainder);
+    const int64_t words = p.has_matrix(line) && item.owns(0) ? words_of_a_line(p.pattern) : 0;
     const uint64_t* bits = p.bitmap + p.stacked_line(line) * words;
     Sum sum{};
     int64_t marked = 0;
 #pragma unroll 1
-    for (int64_t word = 0; word < words && item.terms > 0; word += kInFlight / 2) {
+    for (int64_t word = 0; word < words; word += kInFlight / 2) {
       T values[kInFlight];
       T factors[kInFlight];
       SPARSE_UNROLL
@@ -212,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     }
     sum = warp.sum(sum);
     if (warp.lane() == 0 && item.owns(0)) {
-      check_marks(p.pattern, marked, item.terms, 0);
+      check_marks(p.pattern, marked, item.terms, words > 0 ? bits[words - 1] : 0);
       *item.out = item.finished(sum);
     }
   }

@@ -1,5 +1,7 @@
 // Well filled CSR @ dense in half types, on tensor cores. A thread block spreads some rows out by
 // their bitmap, a word at a time, and multiplies them by some columns.
+#include <cmath>
+
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
 #include "cuda/spmm.cuh"
@@ -185,7 +187,7 @@ __device__ float exact_sum(const Lines& lines, int row, const T* values, const T
   const T* value = values + lines.pattern.offsets[lines.first + row];
   float sum = 0;
 #pragma unroll 1
-  for (int word = 0; word < lines.words() && sum == sum; ++word) {
+  for (int word = 0; word < lines.words() && !std::isnan(sum); ++word) {
     for (uint64_t bits = lines.bits(row)[word]; bits != 0; bits &= bits - 1) {
       const int place = word * kWordPlaces + __ffsll(static_cast<long long>(bits)) - 1;
       sum += static_cast<float>(*value++) * static_cast<float>(column[place]);
@@ -236,7 +238,7 @@ __device__ void store_rows(const Product<T>& p, const Item<T>& item, const Lines
     for (int k = 0; k < kRun; ++k) {
       const bool is_there = row + k < rows;
       pack.at[k] = item.finished(totals[k], is_there ? row + k : 0);
-      doubtful |= is_there && totals[k] != totals[k] ? 1U << k : 0;
+      doubtful |= is_there && std::isnan(totals[k]) ? 1U << k : 0;
       if (is_there && !has_vectors) {
         out[k * p.out.row_stride] = pack.at[k];
       }

@@ -5,6 +5,7 @@
 #include "common/value_rows.h"
 #include "native/entries.h"
 #include "native/front.h"
+#include "ops/device.h"
 #include "ops/dispatch.h"
 
 namespace sparse_ext {
@@ -52,6 +53,14 @@ Tensor extremes_of_groups(Tensor rows, const Groups& groups, const std::optional
   const Tensor start = rows.new_zeros_symint(zeros.sym_sizes()).masked_fill(zeros.eq(0), never);
   const Tensor flat_index = index.expand_symint(rows.sym_sizes().slice(0, 2)).flatten();
   const Tensor terms = rows.flatten(0, 1);
+  // On a GPU, the atomics of scatter_reduce would queue up at each result.
+  if (groups.offsets.defined() && is_asynchronous(rows.device()) && internals::is_constant(rows)) {
+    const Tensor offsets = groups.offsets.to(at::kLong).mul(at::Scalar(rows.sym_size(1)));
+    const Tensor best = std::get<0>(
+        call::extremes(terms.new_ones_symint({terms.sym_size(0)}), terms,
+                       {offsets, multiples_of(1, terms.sym_size(0), offsets)}, smallest, false));
+    return (smallest ? best.minimum(start) : best.maximum(start)).add(0);
+  }
   Tensor result = start.expand_symint({groups.count, rows.sym_size(2)})
                       .scatter_reduce(0, flat_index.unsqueeze(1).expand_symint(terms.sym_sizes()),
                                       terms, smallest ? "amin" : "amax");

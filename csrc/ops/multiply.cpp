@@ -79,8 +79,10 @@ class Multiplication {
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
     // With one column, a separate pass over the indices would be a third of the time.
     const bool needs_a_pass = out_.size(-1) > 1 || task.groups || is_packed();
-    // A graph would repeat the pass at every replay, and packed indices were valid when packed.
-    const bool checks_as_it_reads = is_packed() && device_.is_capturing();
+    // Packed indices were valid when they were packed. On a GPU, a pass that nobody remembers, as
+    // under graph capture, would be two more launches at every call.
+    const bool checks_as_it_reads =
+        is_packed() && device_.faults_are_fatal() && !pattern_.owner().remembers();
     if (regrouping_.is_needed() || gathers || (needs_a_pass && !checks_as_it_reads)) {
       pattern_.validate();
     }

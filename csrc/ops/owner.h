@@ -43,6 +43,7 @@ class PatternOwner final : public internals::Note {
     Visit() = default;
     Visit(const Device& device, at::TensorList indices);
 
+    bool remembers() const { return is_certain_; }
     bool is_valid(int64_t width) const;
     void note_valid(int64_t width) const;
 

@@ -2,6 +2,8 @@
 // the slices of their line stream through shared memory.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/attention/fragments.cuh"
 #include "cuda/attention/plan.cuh"
 #include "cuda/tile/main_loop.cuh"
@@ -481,7 +483,7 @@ class Attender {
       const float second = sums[n / 2][j][n % 2 * 2 + 1] * factor;
       if (column_of(j, 0) < room) {
         pairs[column_of(j, 0) / 2] = {{Out(first), Out(second)}};
-        has_nan = has_nan || first != first || second != second;
+        has_nan = has_nan || std::isnan(first) || std::isnan(second);
       }
     }
     if (has_nan) {

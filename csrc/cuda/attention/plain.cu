@@ -231,8 +231,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     void* results = of_value ? gradients.v : by_key ? gradients.k : task.out;
     const int64_t row =
         (by_key ? at.owner * task.keys : task.number(at.owner) * task.queries) + at.row;
-    if (by_key ? places.is_done<T>(results, row, at.columns)
-               : places.is_done<Stored>(results, row, at.columns)) {
+    const bool is_wide = by_key && kIsHalf<Stored>;
+    if (is_wide ? places.is_done<float>(results, row, at.columns)  // NOLINT(bugprone-branch-clone)
+                : places.is_done<Stored>(results, row, at.columns)) {
       continue;
     }
     T sums[kColumnsPerLane] = {};

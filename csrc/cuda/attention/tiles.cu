@@ -128,7 +128,7 @@ __global__ void join_attention(const __grid_constant__ AttentionTask task,
         if (own == 0) {
           static_cast<float*>(task.log_sums)[query] = total == 0 ? INFINITY : most + logf(total);
         }
-        if (sum != sum) {
+        if (std::isnan(sum)) {
           atomicOr(plan.has_nan, 1U);
         }
       }
