@@ -82,9 +82,22 @@ def test_lines_that_are_cut(device, dtype, heads, queries, depth):
     assert_close(out.double(), reference(q, k, v, allowed), rtol=0, atol=tolerance)
 
 
-def test_the_gradients_of_a_line_with_more_slices_than_are_staged(device):
+@pytest.mark.parametrize("dtype", TILED, ids=str)
+@pytest.mark.parametrize(("heads", "depth", "width"), [((2, 4), 16, 8), ((1, 2), 8, 136)], ids=str)
+def test_the_gradients_of_a_token_that_sees_all_and_is_seen_by_all(
+    device, dtype, heads, depth, width
+):
+    allowed = torch.eye(288, dtype=torch.bool)
+    allowed[20], allowed[:, 20] = True, True
+    inputs = operands(dtype, heads[1], 283, 283, depth, width, kv_heads=heads[0])
+    check(*inputs, tse.to_ragged(allowed, BSR, 16))
+
+
+def test_a_line_with_more_slices_than_are_staged(device):
+    """The gradient of a bias does not cut its lines."""
     keys = 16 * 259
-    check(*operands(torch.bfloat16, 1, 2, keys, 8), tse.window_mask(2, keys, keys, blocksize=16))
+    mask = tse.window_mask(2, keys, keys, blocksize=16)
+    check(*operands(torch.bfloat16, 1, 2, keys, 8), mask, bias=torch.randn(2, keys))
 
 
 @pytest.mark.parametrize("dtype", TILED, ids=str)

@@ -138,3 +138,14 @@ def test_conversion_and_compact_layers(emulation, shape):
         return layer(x), layer.weight().to_dense()
 
     assert_balanced(call)
+
+
+@pytest.mark.integration
+def test_attention_with_a_global_token(emulation):
+    allowed = torch.eye(512, dtype=torch.bool)
+    allowed[0], allowed[:, 0] = True, True
+    grid = tse.to_ragged(allowed, CSR)
+    blocks = torch.ones(len(grid.values), 16, 16, dtype=torch.bool)
+    mask = tse.RaggedSparse(grid.compressed_indices, grid.plain_indices, blocks, (8192, 8192), BSR)
+    x = torch.randn(8192, 8).bfloat16().requires_grad_()
+    assert_balanced(lambda: tse.attention(x, x, x, mask).sum().backward())

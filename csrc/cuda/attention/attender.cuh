@@ -43,7 +43,9 @@ struct AttentionTile {
   // The first rows of this many slices are staged at once, so the main loop sees no index.
   static constexpr int kStagedSlices = 256;
   static constexpr int kBytesBeforeWarps = kStages * kStageBytes + kStagedSlices * sizeof(int);
-  static constexpr int kPartialFloats = kColumns + 2;
+  static constexpr int kPartialFloats = kIsForward ? kColumns + 2
+                                        : kByKeys  ? 2 * kColumns
+                                                   : kColumns;
 };
 
 template <class Shape>
@@ -170,20 +172,21 @@ class Attender {
     }
   }
 
-  // For a piece of a line, forward. `partials` has a row for each of the line's.
+  // For a piece of a line. `partials` has a row for each of the line's.
   __device__ void store_piece(float* partials) {
     SPARSE_UNROLL
     for (int n = 0; n < 2 * kHeld; ++n) {
-      const float total = total_of(n);
+      const float total = Shape::kIsForward ? total_of(n) : 0;
       if (own_place(n) < plan_.line_rows) {
         auto* pairs =
             reinterpret_cast<Pack<float, 2>*>(partials + own_place(n) * Shape::kPartialFloats);
         SPARSE_UNROLL
-        for (int j = 0; j < Shape::kColumns / 8; ++j) {
-          pairs[column_of(j, 0) / 2] = {
-              {sums_[n / 2][j][n % 2 * 2], sums_[n / 2][j][n % 2 * 2 + 1]}};
+        for (int j = 0; j < (kByKeys ? 2 : 1) * Shape::kColumns / 8; ++j) {
+          const Sums& sums = j < Shape::kColumns / 8 ? sums_ : value_sums_;
+          const float* own = &sums[n / 2][j % (Shape::kColumns / 8)][n % 2 * 2];
+          pairs[column_of(j, 0) / 2] = {{own[0], own[1]}};
         }
-        if (lane_index() % 4 == 0) {
+        if (Shape::kIsForward && lane_index() % 4 == 0) {
           pairs[Shape::kColumns / 2] = {{shifts_[n] * unit(), total}};
         }
       }

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/attention/results.cuh"
-#include "cuda/cuts.cuh"
+#include "cuda/join.cuh"
 #include "cuda/tile/sums.cuh"
 
 namespace sparse_ext::cuda {
@@ -42,8 +42,9 @@ struct AttentionPlan {
   int64_t blocks;
 
   BatchCuts cuts;
-  // For each slot, part of the columns and held row: the sums, the largest score and the total.
-  float* partials;
+  // For each slot, part of the columns and held row: the sums, and forward the largest score and
+  // the total.
+  Partials<float> partials;
   unsigned* has_nan;
 
   __device__ HeldRow row(int64_t first_item, int64_t line, int place) const {

@@ -1,7 +1,7 @@
 // Attention on tensor cores: the choice of a tile, and its launches.
 #include <numeric>
 
-#include "cuda/attention/attender.cuh"
+#include "cuda/attention/pieces.cuh"
 #include "cuda/scratch.h"
 
 namespace sparse_ext::cuda {
@@ -26,12 +26,6 @@ __device__ Range visible_entries(const AttentionTask& task, const AttentionPlan&
   return entries;
 }
 
-template <class Shape>
-__device__ float* partials_of(const AttentionPlan& plan, int64_t slot, int64_t part) {
-  return plan.partials +
-         (slot * plan.columns.value() + part) * plan.line_rows * Shape::kPartialFloats;
-}
-
 // The pieces of long lines come first, and then the lines that a causal mask makes longest.
 template <class Shape>
 __global__ void __launch_bounds__(kMostWarps* kWarp, Shape::kResident)
@@ -42,7 +36,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Shape::kResident)
     for (int64_t i = blockIdx.x; i < plan.blocks; i += gridDim.x) {
       const Division part = plan.columns.split(i);
       const auto [slot, tile] = plan.tiles.split(part.quotient);
-      const bool is_piece = Shape::kIsForward && slot < plan.cuts.slots();
+      const bool is_piece = slot < plan.cuts.slots();
       const Piece piece = is_piece ? plan.cuts.piece(plan.pattern, slot) : Piece{};
       const auto [owner, place] = plan.lines.split(is_piece ? 0 : slot - plan.cuts.slots());
       const auto line = static_cast<int>(is_piece         ? plan.cuts.within_matrix(piece)
@@ -52,7 +46,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Shape::kResident)
       const auto entries_of = [&](int64_t item) {
         return plan.pattern.checked_line(task.matrix(item) * plan.pattern.lines + line);
       };
-      if (Shape::kIsForward && (is_piece ? !piece.exists() : plan.cuts.is_cut(entries_of(first)))) {
+      if (is_piece && threadIdx.x == 0 && tile == 0 && part.remainder == 0) {
+        plan.partials.note(slot, piece, first * plan.pattern.lines + line);
+      }
+      if (is_piece ? !piece.exists() : plan.cuts.is_cut(entries_of(first))) {
         continue;
       }
       Attender<Shape> attender(task, gradients, plan, line, static_cast<int>(tile),
@@ -74,65 +71,6 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, Shape::kResident)
       } else if (!of_bias) {
         attender.store(first, owner);
       }
-    }
-  }
-}
-
-// A thread block takes kColumns columns of one row of a line that was cut. Its threads share those,
-// and then the pieces, in a fixed order.
-template <class Shape>
-__global__ void join_attention(const __grid_constant__ AttentionTask task,
-                               const __grid_constant__ AttentionPlan plan, Divisor row_runs) {
-  constexpr int kTeams = kThreads / Shape::kColumns;
-  const int column = static_cast<int>(threadIdx.x) % Shape::kColumns;
-  const int team = static_cast<int>(threadIdx.x) / Shape::kColumns;
-  auto* shared = shared_memory<Pack<float, 4>>();
-  for (int64_t i = blockIdx.x; i < plan.cuts.slots() * plan.columns.value() * row_runs.value();
-       i += gridDim.x) {
-    const Division run = row_runs.split(i);
-    const auto [slot, part] = plan.columns.split(run.quotient);
-    const Piece piece = plan.cuts.piece(plan.pattern, slot);
-    for (int64_t place = run.remainder; piece.is_first() && place < plan.line_rows;
-         place += row_runs.value()) {
-      float most = -INFINITY;
-      float total = 0;
-      float sum = 0;
-      const auto join = [&](float its_most, float its_total, float its_sum) {
-        const float before = most;
-        most = fmaxf(most, its_most);
-        const float shift = most == -INFINITY ? 0 : most;
-        const float fading = power_of_two((before - shift) * kLog2E);
-        const float weight = power_of_two((its_most - shift) * kLog2E);
-        total = total * fading + its_total * weight;
-        sum = sum * fading + its_sum * weight;
-      };
-#pragma unroll 8
-      for (int64_t n = team; n < piece.count; n += kTeams) {
-        const float* row =
-            partials_of<Shape>(plan, piece.slot(n), part) + place * Shape::kPartialFloats;
-        join(row[Shape::kColumns], row[Shape::kColumns + 1], row[column]);
-      }
-      shared[threadIdx.x] = {{most, total, sum, 0}};
-      __syncthreads();
-      const HeldRow row =
-          plan.row(piece.batch, plan.cuts.within_matrix(piece), static_cast<int>(place));
-      const int64_t own = part * Shape::kColumns + column;
-      if (team == 0 && row.index >= 0 && own < task.value_depth) {
-        for (int other = 1; other < kTeams; ++other) {
-          const auto its = shared[other * Shape::kColumns + column];
-          join(its.at[0], its.at[1], its.at[2]);
-        }
-        const int64_t query = task.number(row.item) * task.queries + row.index;
-        sum *= total == 0 ? 0 : 1 / total;
-        static_cast<typename Shape::Element*>(task.out)[query * task.value_depth + own] = sum;
-        if (own == 0) {
-          static_cast<float*>(task.log_sums)[query] = total == 0 ? INFINITY : most + logf(total);
-        }
-        if (std::isnan(sum)) {
-          atomicOr(plan.has_nan, 1U);
-        }
-      }
-      __syncthreads();
     }
   }
 }
@@ -166,17 +104,6 @@ AttentionPlan plan_for(Result result, const AttentionTask& task,
   return plan;
 }
 
-// A piece is what a warp would get if a GPU's worth of them shared the work evenly.
-BatchCuts cuts_for(const AttentionTask& task, const AttentionPlan& plan) {
-  constexpr double kFewestKeys = 256;
-  const int64_t copies = task.matrix.count / plan.together / task.pattern.matrices;
-  const double work = static_cast<double>(task.pattern.nse) * static_cast<double>(copies) *
-                      static_cast<double>(ceil_div(plan.line_rows, 2 * kFragment));
-  const Cuts cuts(task.pattern.nse, task.pattern.width,
-                  larger(work / (kBusyBlocks * kMostWarps), kFewestKeys / plan.streamed_block));
-  return {cuts, task.pattern, task.matrix, plan.together};
-}
-
 template <class Shape>
 void launch_tiles(Stream stream, const AttentionTask& task, const AttentionGradients& gradients,
                   AttentionPlan plan) {
@@ -190,15 +117,16 @@ void launch_tiles(Stream stream, const AttentionTask& task, const AttentionGradi
                                                          : task.depth;
   plan.tiles = Divisor(tiles);
   plan.columns = Divisor(ceil_div(width, Shape::kColumns));
-  plan.cuts = Shape::kIsForward ? cuts_for(task, plan) : BatchCuts();
+  plan.cuts = gradients.bias.data == nullptr ? cuts_for(task, plan) : BatchCuts();
   const int64_t pieces = plan.cuts.slots() * plan.columns.value();
   plan.blocks =
       (pieces + task.matrix.count / plan.run * plan.pattern.lines * plan.columns.value()) * tiles;
   const Scratch<uint16_t> marks(
       stream, plan.pattern.nse * plan.slices_per_block.value() * plan.marked_rows);
-  const Scratch<float> partials(stream, pieces * plan.line_rows * Shape::kPartialFloats);
+  const Joiner<float> joiner(stream, plan.cuts.slots(),
+                             plan.columns.value() * plan.line_rows * Shape::kPartialFloats);
   plan.marks = marks.data();
-  plan.partials = partials.data();
+  plan.partials = joiner.partials();
   write_marks(stream, task, plan, Shape::kByKeys);
   launch({stream, plan.blocks, warps * kWarp,
           static_cast<size_t>(Shape::kBytesBeforeWarps + warps * Shape::kWarpBytes)},
@@ -208,6 +136,9 @@ void launch_tiles(Stream stream, const AttentionTask& task, const AttentionGradi
     const Divisor row_runs(smaller(plan.line_rows, 8));
     launch({stream, pieces * row_runs.value(), kThreads, kThreads * sizeof(Pack<float, 4>)},
            join_attention<Joined>, task, plan, row_runs);
+  } else {
+    joiner.join(StoreGradient<typename Shape::Element>{task, plan, gradients.k, gradients.v,
+                                                       Shape::kByKeys, Shape::kColumns});
   }
 }
 
