@@ -4,49 +4,10 @@
 
 #include <cmath>
 
-#include "cuda/attention/fragments.cuh"
-#include "cuda/attention/plan.cuh"
+#include "cuda/attention/pairs.cuh"
 #include "cuda/tile/main_loop.cuh"
 
 namespace sparse_ext::cuda {
-
-constexpr float kLog2E = 1.4426950408889634F;
-
-// Where a held row's pairs are, at streamed row 0.
-struct PairsOfRow {
-  int64_t in_bias;
-  int64_t in_bias_gradient;
-  int64_t position;  // For dropout.
-};
-
-// Narrower rows are filled up to kWidth with zeros. A warp holds kHeld times 16 rows.
-template <class T, int kRowWidth, AttentionResult kKind, int kHeldSlices = 1>
-struct AttentionTile {
-  using Element = T;
-  using Rows = Slices<T, kRowWidth>;
-  static constexpr AttentionResult kResult = kKind;
-  static constexpr bool kIsForward = kResult == AttentionResult::Output;
-  static constexpr bool kByKeys = is_by_keys(kResult);
-  static constexpr int kHeld = kHeldSlices;
-  static constexpr bool kTakesOptions = kHeld == 1;  // A bias and dropout.
-  static constexpr int kResident = kIsHalf<T> && kRowWidth == 64 && kHeld == 1 && !kByKeys ? 3 : 1;
-  // Of the result. Registers hold no more, so wider rows take their scores again for each part.
-  static constexpr int kColumns = smaller(kRowWidth, kByKeys && !kIsHalf<T> ? 64 : 128);
-  static constexpr int kStreamed =
-      larger<int>(smaller<int>(512 / (kRowWidth * sizeof(T)), kIsForward ? 4 : 2) /
-                      (kByKeys && kRowWidth * sizeof(T) > 128 ? 2 : 1),
-                  1);
-  static constexpr int kStages = 2;
-  static constexpr int kStageBytes = 2 * kStreamed * Rows::kBytes;
-  static constexpr int kHeldBytes = (kIsForward ? 1 : 2) * kHeld * Rows::kBytes;
-  static constexpr int kWarpBytes = kHeldBytes + kFragment * sizeof(PairsOfRow);
-  // The first rows of this many slices are staged at once, so the main loop sees no index.
-  static constexpr int kStagedSlices = 256;
-  static constexpr int kBytesBeforeWarps = kStages * kStageBytes + kStagedSlices * sizeof(int);
-  static constexpr int kPartialFloats = kIsForward ? kColumns + 2
-                                        : kByKeys  ? 2 * kColumns
-                                                   : kColumns;
-};
 
 template <class Shape>
 class Attender {
@@ -96,8 +57,10 @@ class Attender {
 
   // Adds these entries of the line. All threads of the block call it together.
   __device__ void add(int64_t item, Range entries) {
-    if constexpr (Shape::kTakesOptions) {
-      locate_pairs(item);
+    if (Shape::kTakesOptions && lane_index() < kFragment &&
+        (task_.bias.data != nullptr || task_.dropout.seed != nullptr)) {
+      pairs_of_rows()[lane_index()] = Pairs<Shape>::locate(
+          task_, gradients_.bias, plan_.row(item, line_, first_place_ + lane_index()));
     }
     const Matrices& first = kByKeys ? task_.q : task_.k;
     const Matrices& second = kByKeys ? gradients_.grad : task_.v;
@@ -137,8 +100,8 @@ class Attender {
       run_stages<Shape::kStages, Shape::kStageBytes>(steps, load, [&](int step, const char* stage) {
         const int done = step * kStreamed;
         if (first_place_ < plan_.line_rows) {
-          add_step(shared_address(stage), starts + done, marks + done * (plan_.marked_rows / 2),
-                   count - done);
+          add_step(shared_address(stage), {pairs_of_rows(), starts + done, plan_.streamed},
+                   marks + done * (plan_.marked_rows / 2), count - done);
         }
       });
     }
@@ -206,6 +169,10 @@ class Attender {
            warp() * Shape::kWarpBytes;
   }
 
+  __device__ PairsOfRow* pairs_of_rows() const {
+    return reinterpret_cast<PairsOfRow*>(shared_pointer(held_rows() + Shape::kHeldBytes));
+  }
+
   // A lane has 2 * kHeld rows.
   __device__ int own_place(int n) const {
     return first_place_ + n * 8 + lane_index() / 4;
@@ -249,158 +216,40 @@ class Attender {
                             place.remainder * kFragment);
   }
 
-  // A lane has four columns of each slice.
-  static __device__ float& at(Squares& squares, int n, int slice, int column) {
-    return squares[n / 2][slice][column / 2][n % 2 * 2 + column % 2];
-  }
-
-  // Calls f(element, held row's number n, slice, its column) for each of a lane's elements.
-  template <class F>
-  static __device__ void for_each(Squares& squares, const F& f) {
-    SPARSE_UNROLL
-    for (int n = 0; n < 2 * kHeld; ++n) {
-      SPARSE_UNROLL
-      for (int m = 0; m < 4 * kStreamed; ++m) {
-        f(at(squares, n, m / 4, m % 4), n, m / 4, m % 4);
-      }
-    }
-  }
-
-  __device__ PairsOfRow* pairs_of_rows() const {
-    return reinterpret_cast<PairsOfRow*>(shared_pointer(held_rows() + Shape::kHeldBytes));
-  }
-
-  __device__ const PairsOfRow& pairs_of(int n) const {
-    return pairs_of_rows()[n * 8 + lane_index() / 4];
-  }
-
-  // Rows that do not exist stand for ones that do.
-  __device__ void locate_pairs(int64_t item) const {
-    if (lane_index() < kFragment && (task_.bias.data != nullptr || task_.dropout.seed != nullptr)) {
-      const HeldRow row = plan_.row(item, line_, first_place_ + lane_index());
-      const int index = larger(row.index, 0);
-      const auto in = [&](const Matrices& bias) {
-        return bias.start(row.item) + index * (kByKeys ? bias.column_stride : bias.row_stride);
-      };
-      const int64_t first_query = task_.number(row.item) * task_.queries;
-      pairs_of_rows()[lane_index()] = {
-          in(task_.bias),
-          Shape::kResult == AttentionResult::QueryGradient ? in(gradients_.bias) : 0,
-          kByKeys ? first_query * task_.keys + index : (first_query + index) * task_.keys};
-    }
-  }
-
-  // Calls f(element, its pair's number in a bias or in its gradient).
-  template <class Number, class F>
-  __device__ void for_each_pair(Squares& squares, const int* starts, const Matrices& bias,
-                                int64_t PairsOfRow::*start, const F& f) const {
-    const auto stride =
-        static_cast<int>((kByKeys ? bias.row_stride : bias.column_stride) * sizeof(Number));
-    SPARSE_UNROLL
-    for (int n = 0; n < 2; ++n) {
-      char* row = static_cast<char*>(bias.data) + pairs_of(n).*start * sizeof(Number);
-      SPARSE_UNROLL
-      for (int m = 0; m < 4 * kStreamed; ++m) {
-        f(at(squares, n, m / 4, m % 4),
-          *reinterpret_cast<Number*>(row + int64_t{streamed_row(starts, m / 4, m % 4)} * stride));
-      }
-    }
-  }
-
-  __device__ int streamed_row(const int* starts, int slice, int column) const {
-    return smaller(starts[slice] + column_of(column / 2, column), plan_.streamed - 1);
-  }
-
-  // The marks of a step, of which `slices` exist.
-  struct Visible {
-    __device__ Visible(const unsigned* marks, int slices, int marked_rows) {
-      SPARSE_UNROLL
-      for (int n = 0; n < kHeld * kStreamed; ++n) {
-        const int slice = n / kHeld;
-        bits[n % kHeld][slice] =
-            slice < slices ? marks[slice * (marked_rows / 2) + n % kHeld * 8] : 0;
-      }
-    }
-
-    __device__ void fill_hidden(Squares& squares, float filler) const {
-      unsigned everywhere = ~0U;
-      SPARSE_UNROLL
-      for (int n = 0; n < kHeld * kStreamed; ++n) {
-        everywhere &= bits[n % kHeld][n / kHeld];
-      }
-      if (everywhere != ~0U) {
-        for_each(squares, [&](float& element, int n, int slice, int column) {
-          const unsigned own = bits[n / 2][slice] >> lane_index() % 4 * 2;
-          element =
-              (own & 1U << (n % 2 * 16 + column / 2 * 8 + column % 2)) != 0 ? element : filler;
-        });
-      }
-    }
-
-    unsigned bits[kHeld][kStreamed];
-  };
-
   // In units of unit().
-  __device__ void compute_scores(Squares& scores, unsigned stage, const int* starts) const {
+  __device__ void compute_scores(Squares& scores, unsigned stage, const Pairs<Shape>& pairs) const {
     Rows::add_dots(scores, held_rows(), stage);
     if (scales_first()) {
       for_each(scores,
                [&](float& score, int, int, int) { score *= static_cast<float>(task_.scale); });
     }
     const auto add_bias = [&](auto number) {
-      for_each_pair<decltype(number)>(scores, starts, task_.bias, &PairsOfRow::in_bias,
-                                      [](float& score, float bias) { score += bias; });
+      pairs.template with_bias<decltype(number)>(scores, task_.bias, &PairsOfRow::in_bias,
+                                                 [](float& score, float bias) { score += bias; });
     };
     if (Shape::kTakesOptions && task_.bias.data != nullptr) {
       kIsHalf<T> && !task_.bias_is_wide ? add_bias(T{}) : add_bias(float{});
     }
   }
 
-  struct Dropped {
-    unsigned bits;  // In the order of for_each.
-    float of_kept;
-
-    __device__ float factor(int n, int slice, int column) const {
-      return (bits >> ((n * kStreamed + slice) * 4 + column) & 1) != 0 ? 0 : of_kept;
-    }
-  };
-
-  __device__ Dropped dropped_of(const int* starts) const {
-    Dropped dropped{0, static_cast<float>(task_.dropout.factor)};
-#pragma unroll 1
-    for (int n = 0; n < 2 && task_.dropout.seed != nullptr; ++n) {
-      const int64_t held = pairs_of(n).position;
-#pragma unroll 1
-      for (int slice = 0; slice < kStreamed; ++slice) {
-        unsigned bits = 0;
-        SPARSE_UNROLL
-        for (int column = 0; column < 4; ++column) {
-          const int64_t other = starts[slice] + column_of(column / 2, column);
-          bits |= task_.dropout.keeps(held + other * (kByKeys ? task_.keys : 1)) ? 0 : 1U << column;
-        }
-        dropped.bits |= bits << (n * kStreamed + slice) * 4;
-      }
-    }
-    return dropped;
-  }
-
-  __device__ void add_step(unsigned stage, const int* starts, const unsigned* marks, int slices) {
-    const Visible visible(marks, slices, plan_.marked_rows);
+  __device__ void add_step(unsigned stage, const Pairs<Shape>& pairs, const unsigned* marks,
+                           int slices) {
+    const Visible<kHeld, kStreamed> visible(marks, slices, plan_.marked_rows);
     Squares weights = {};
-    compute_scores(weights, stage, starts);
+    compute_scores(weights, stage, pairs);
     visible.fill_hidden(weights, -INFINITY);
     const unsigned own_columns = stage + first_column_ * sizeof(T);
     if constexpr (Shape::kIsForward) {
       weigh(weights);
       if (Shape::kTakesOptions && task_.dropout.seed != nullptr) {
-        const Dropped dropped = dropped_of(starts);
+        const auto dropped = pairs.dropped(task_);
         for_each(weights, [&](float& weight, int n, int slice, int column) {
           weight *= dropped.factor(n, slice, column);
         });
       }
       Rows::add_rows(sums_, weights, own_columns + kSecond);
     } else {
-      add_gradients(weights, visible, stage, own_columns, starts);
+      add_gradients(weights, visible, stage, own_columns, pairs);
     }
   }
 
@@ -438,11 +287,11 @@ class Attender {
     });
   }
 
-  __device__ void add_gradients(Squares& weights, const Visible& visible, unsigned stage,
-                                unsigned own_columns, const int* starts) {
+  __device__ void add_gradients(Squares& weights, const Visible<kHeld, kStreamed>& visible,
+                                unsigned stage, unsigned own_columns, const Pairs<Shape>& pairs) {
     // A query's log sum, or its delta.
     const auto of_query = [&](const float* array, const float* held, int n, int slice, int column) {
-      return kByKeys ? array[streamed_row(starts, slice, column)] : held[n];
+      return kByKeys ? array[pairs.streamed_row(slice, column)] : held[n];
     };
     const float scale = unit();
     for_each(weights, [&](float& weight, int n, int slice, int column) {
@@ -451,21 +300,21 @@ class Attender {
     });
     Squares grads = {};
     Rows::add_dots(grads, held_rows() + kHeld * Rows::kBytes, stage + kSecond);
-    const Dropped dropped = dropped_of(starts);
+    const auto dropped = pairs.dropped(task_);
     for_each(grads, [&](float& grad, int n, int slice, int column) {
-      float& weight = at(weights, n, slice, column);
+      float& weight = element_of(weights, n, slice, column);
       const float factor = dropped.factor(n, slice, column);
       grad = weight * (grad * factor - of_query(deltas_, totals_, n, slice, column));
       weight *= factor;
     });
     if (const Matrices& bias = gradients_.bias; !kByKeys && bias.data != nullptr) {
       visible.fill_hidden(grads, 0);  // No other thread has the pairs that are left.
-      return for_each_pair<float>(grads, starts, bias, &PairsOfRow::in_bias_gradient,
-                                  [](float grad, float& sum) {
-                                    if (grad != 0) {
-                                      sum += grad;
-                                    }
-                                  });
+      return pairs.template with_bias<float>(grads, bias, &PairsOfRow::in_bias_gradient,
+                                             [](float grad, float& sum) {
+                                               if (grad != 0) {
+                                                 sum += grad;
+                                               }
+                                             });
     }
     Rows::add_rows(sums_, grads, own_columns);
     if constexpr (kByKeys) {

@@ -16,6 +16,24 @@ __device__ __forceinline__ int column_of(int j, int i) {
   return j * 8 + lane_index() % 4 * 2 + i % 2;
 }
 
+// Of a lane's held row n, which has four columns of each streamed slice.
+template <int kHeld, int kStreamed>
+__device__ float& element_of(Square (&squares)[kHeld][kStreamed], int n, int slice, int column) {
+  return squares[n / 2][slice][column / 2][n % 2 * 2 + column % 2];
+}
+
+// Calls f(element, n, slice, column) for each of a lane's elements.
+template <int kHeld, int kStreamed, class F>
+__device__ void for_each(Square (&squares)[kHeld][kStreamed], const F& f) {
+  SPARSE_UNROLL
+  for (int n = 0; n < 2 * kHeld; ++n) {
+    SPARSE_UNROLL
+    for (int m = 0; m < 4 * kStreamed; ++m) {
+      f(element_of(squares, n, m / 4, m % 4), n, m / 4, m % 4);
+    }
+  }
+}
+
 // Over the four lanes that share a row.
 template <class Combine>
 __device__ float across_row(float value, Combine combine) {
