@@ -361,3 +361,14 @@ def test_lines_of_low_blocks_share_their_panels(device, dtype, shape, blocksize)
         blocks = s.with_values(restrided(s.values, first))
         x = restrided(random_values((shape[-1], 104), dtype), second)
         check_matmul(blocks, x, True) if first == second else check_matmul(blocks.mT, x.mT, False)
+
+
+def test_experts_with_a_bias_share_their_panels(emulation):
+    weight = Case(BSR, (2, 240, 32), (), (16, 16), True, dtype=torch.bfloat16, density=0.5).build()
+    bias, x = (random_values(shape, weight.dtype, True) for shape in [(2, 240), (250, 32)])
+    with launched() as names:
+        actual = tse.nn.SparseLinear(weight, bias)(x, torch.tensor([100, 245]))
+    dense, parts = dense_of(weight), x.double().split([100, 145, 5])
+    expected = [parts[i] @ dense[i].mT + bias[i] for i in range(2)] + [torch.zeros(5, 240)]
+    assert torch.equal(actual, torch.cat(expected).to(x.dtype))
+    assert any("band_tiles" in name for name in names)

@@ -167,6 +167,11 @@ class Item {
     }
   }
 
+  // For a half type. Without one it is -0, which changes no sum.
+  __device__ float bias(int row) const {
+    return bias_ != nullptr ? static_cast<float>(bias_[row]) : -0.0F;
+  }
+
   // The result's element for a sum in one of these rows.
   __device__ T finished(Accumulator<T> sum, int row = 0) const {
     sum = p_.scaled(sum);

@@ -126,15 +126,23 @@ __global__ void __launch_bounds__(Band<T>::kBlockThreads, 1)
     typename Shape::Sums sums(0, static_cast<int>(threadIdx.x / kWarp) * kFragment);
     const auto slices = static_cast<int>(
         p.has_matrix(read.line) ? p.pattern.width * p.block_columns / kFragment : 0);
-    for (int first = 0; first < slices; first += Shape::Table::kLength) {
-      const int count = smaller(slices - first, Shape::Table::kLength);
-      fill_table(p, p.stacked_line(read.line), read.rows, first, count);
-      with_panels<Shape>(
-          orders.values_along_depth, orders.dense_along_depth,
-          [&]<class A, class B>(A, B) { add_slices<A, B>(p, read.item, first, count, sums); });
-    }
+    with_panels<Shape>(orders.values_along_depth, orders.dense_along_depth,
+                       [&]<class A, class B>(A, B) {
+                         for (int first = 0; first < slices; first += Shape::Table::kLength) {
+                           const int count = smaller(slices - first, Shape::Table::kLength);
+                           fill_table(p, p.stacked_line(read.line), read.rows, first, count);
+                           add_slices<A, B>(p, read.item, first, count, sums);
+                         }
+                       });
     const LineTile<T> tile(p, tiles, unknown_to_the_compiler(blockIdx.x));
-    store_rows<Shape>(p, tile.item, orders, tile.rows, sums);
+    // The table is free now. Loads of the bias from global memory would take too many registers.
+    auto* biases = reinterpret_cast<float*>(&Shape::table());
+    const auto own = static_cast<int>(threadIdx.x);
+    biases[own] = own < tile.rows ? tile.item.bias(own) : 0;
+    __syncthreads();
+    store_rows<Shape>(p, tile.item, orders, tile.rows, sums, [&](float sum, int row) {
+      return static_cast<T>(p.scaled(sum) + biases[row]);
+    });
   }
 }
 

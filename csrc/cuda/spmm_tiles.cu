@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
       // Again, since the main loop needs every register.
       const Division at = p.parts.split(i - (pieces.items(p) - p.items));
       const Item<T> item(p, p.place_at(at.quotient), at.remainder);
-      store_rows<Shape>(p, item, orders, Shape::kRows, sums);
+      store_rows<Shape>(p, item, orders, Shape::kRows, sums,
+                        [&](float sum, int row) { return item.finished(sum, row); });
     }
   }
 }

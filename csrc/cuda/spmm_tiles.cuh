@@ -26,14 +26,13 @@ __device__ Loader<Layout, Shape::kBlockThreads> dense_loader(const Product<T>& p
           }};
 }
 
-// The tile's first `rows` rows, which are a multiple of 16.
-template <class Shape, class T>
+// The tile's first `rows` rows, which are a multiple of 16. finish(sum, row) gives an element.
+template <class Shape, class T, class Finish>
 __device__ void store_rows(const Product<T>& p, const Item<T>& item, Orders orders, int rows,
-                           const typename Shape::Sums& sums) {
+                           const typename Shape::Sums& sums, const Finish& finish) {
   const auto store = [&](auto is_down_columns) {
     store_tile<Shape, decltype(is_down_columns)::value>(
-        sums, [&](float sum, int row) { return item.finished(sum, row < rows ? row : 0); },
-        [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
+        sums, finish, [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
           T* first = item.out + row * p.out.row_stride + column * p.out.column_stride;
           if (row < rows && !is_down_columns) {
             item.store(first, column, pack, orders.out_has_vectors);

@@ -117,10 +117,13 @@ class Multiplication {
   // Unless the device prefers its other kernels. `order` is defined for a transposed pattern.
   bool multiply_by_bitmap(SpmmTask& given, const Tensor& order) {
     const ComputeKernels& kernels = device_.kernels().compute;
+    if (kernels.prefers_bitmap == nullptr) {
+      return false;
+    }
     SpmmTask task = given;
     task.bitmap = order.defined() ? nullptr : pattern_.bitmap();
     task.columns = out_.size(-1);
-    if (kernels.prefers_bitmap == nullptr || !kernels.prefers_bitmap(task)) {
+    if (!kernels.prefers_bitmap(task)) {
       return false;
     }
     Tensor bitmap;
