@@ -1,10 +1,12 @@
 """The report's stages, with stand-ins for their commands."""
 
+import argparse
 import importlib
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from devices import ROOT
 
@@ -52,3 +54,27 @@ def test_each_selection_for_compute_sanitizer_has_tests(gpu_report):
     command = [*gpu_report.PYTEST, "--collect-only", "--devices=cuda", *files, "-k", selection]
     collected = subprocess.check_output(command, cwd=ROOT, text=True)
     assert all(f"{file}::" in collected for file in files)
+
+
+def test_a_failing_row_does_not_stop_the_rest(gpu_report, capsys):
+    from benchmarks import reports
+    from benchmarks.workload import Contender, Row, Setting, Unavailable, Workload
+
+    def raising(error):
+        def build(_):
+            raise error
+
+        return build
+
+    rows = [
+        Row("broken", 1, raising(ValueError("no such size"))),
+        Row("absent", 1, raising(Unavailable("it needs a package"))),
+        Row("sound", 1, lambda _: Workload(Contender(lambda: torch.ones(1)))),
+    ]
+    options = argparse.Namespace(rounds=1, profile=False, targets=False)
+    ratios, failed = reports.against_peers(rows, Setting(), options)
+    assert (list(ratios), failed) == (["sound"], ["broken"])
+    printed = capsys.readouterr().out
+    assert "failed: no such size" in printed and "skipped: it needs a package" in printed
+    with pytest.raises(reports.LostDevice):
+        reports.against_peers([Row("", 1, raising(RuntimeError("CUDA error")))], Setting(), options)
