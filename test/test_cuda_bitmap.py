@@ -1,5 +1,6 @@
 """Well filled matrices of single elements, which a GPU spreads out for its tensor cores."""
 
+import itertools
 import math
 
 import pytest
@@ -13,7 +14,8 @@ from oracle import CSC, CSR, dense_of
 from strategies import random_values
 
 HALVES = [torch.bfloat16, torch.float16]
-TOKENS = [1, 9, 40, 130]  # One for each tile.
+TOKENS = [1, 9, 40]
+MANY = 4100  # Enough for the wide tile, with two of them down.
 
 
 def pruned(shape, dtype, density=0.5):
@@ -37,8 +39,11 @@ def product(a, b):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("tokens", TOKENS)
-@pytest.mark.parametrize("shape", [(136, 200), (19, 1096), (2, 8)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "tokens"),
+    [*itertools.product([(136, 200), (19, 1096), (2, 8)], TOKENS), ((131, 136), MANY)],
+    ids=str,
+)
 def test_a_compact_layer(device, dtype, tokens, shape):
     weight, bias = pruned(shape, dtype), signs(dtype, shape[0])
     x = signs(dtype, tokens, shape[1])
@@ -65,7 +70,7 @@ def test_values_and_operands_that_start_anywhere(device):
     assert torch.equal(torch.vmap(lambda own: r.with_values(own) @ x)(values), expected)
 
 
-@pytest.mark.parametrize("counts", [(1, 0, 2), (3, 0, 50), (200, 90, 130)], ids=str)
+@pytest.mark.parametrize("counts", [(1, 0, 2), (3, 0, 50), (200, 8100, 130)], ids=str)
 def test_experts(device, counts):
     weight, bias = pruned((3, 24, 72), torch.bfloat16), signs(torch.bfloat16, 3, 24)
     x = signs(torch.bfloat16, sum(counts) + 2, 72)
@@ -75,11 +80,11 @@ def test_experts(device, counts):
     assert torch.equal(actual, torch.cat([*expected, rest.new_zeros(2, 24)]))
 
 
-@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("tokens", [*TOKENS, 2 * MANY + 130])
 def test_a_missing_entry_times_infinity_adds_nothing(device, tokens):
-    weight, x = pruned((20, 136), torch.bfloat16), signs(torch.bfloat16, tokens, 136)
-    x[0, 5], x[-1, 70], x[tokens // 2, 135] = math.inf, -math.inf, math.nan
-    terms = (x[:, None].double() * weight.double()).masked_fill(weight == 0, 0)
+    weight, x = pruned((20, 72), torch.bfloat16), signs(torch.bfloat16, tokens, 72)
+    x[0, 5], x[-1, 60], x[tokens // 2, 71] = math.inf, -math.inf, math.nan
+    terms = (x[:, None].float() * weight.float()).masked_fill(weight == 0, 0)
     expected = terms.sum(-1).to(x.dtype)
     assert expected[0].isinf().any() and expected[0].isfinite().any()
     torch.testing.assert_close(compact(weight)(x), expected, rtol=0, atol=0, equal_nan=True)

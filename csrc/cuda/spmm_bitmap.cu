@@ -2,6 +2,7 @@
 // their bitmap, a word at a time, and multiplies them by some columns.
 #include <cmath>
 
+#include "cuda/cuts.cuh"
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
 #include "cuda/spmm.cuh"
@@ -291,15 +292,20 @@ void launch_tiles(Stream stream, const SpmmTask& task) {
          has_vector_rows<T>(transposed(task.out), task.pattern.lines));
 }
 
+// The wide tile spreads each value for four times as many columns, and pays if it is mostly full
+// and fills half a GPU. The choice shows in the bits, so it does not ask for this GPU's size.
 template <class T>
 void multiply(Stream stream, const SpmmTask& task) {
+  using Wide = BitmapTile<T, 2, 128, 4, 1, 2>;
   const int64_t columns = columns_each(task);
+  const int64_t wide_tiles = task.matrix.count * ceil_div(task.pattern.lines, Wide::kRows) *
+                             ceil_div(columns, Wide::kColumns);
   if (columns <= 8) {
     launch_tiles<BitmapTile<T, 1, 8, 1, 8, 3>>(stream, task);
-  } else if (columns <= 96) {
+  } else if (columns <= Wide::kColumns * 3 / 4 || wide_tiles < kBusyBlocks / 4) {
     launch_tiles<BitmapTile<T, 1, 32, 2, 4, 2>>(stream, task);
   } else {
-    launch_tiles<BitmapTile<T, 2, 128, 4, 1, 2>>(stream, task);
+    launch_tiles<Wide>(stream, task);
   }
 }
 
