@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import torch_sparse_ext as tse
@@ -17,6 +19,29 @@ TILED = [torch.bfloat16, torch.float16, torch.float32]
 def operands(dtype, heads, queries, keys, depth=16, width=None, kv_heads=1):
     shapes = (heads, queries, depth), (kv_heads, keys, depth), (kv_heads, keys, width or depth)
     return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(st.data(), st.sampled_from(TILED))
+def test_against_dense(device, data, dtype):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    queries, keys = pick((1, 300), (37, 50), (290, 20), (16, 16), (3, 530))
+    batch, kv_heads, group = pick(2, 1), pick(2, 1), pick(1, 3)
+    heads, kv_batch = kv_heads * group, pick(batch, 1)
+    mask_batch = pick((), (heads,), (batch, 1), (batch, heads))
+    blocksize = pick(16, 32, 48), pick(16, 48)
+    mask = mask_for(mask_batch, queries, keys, blocksize, seed=pick(0, 1), density=pick(0.3, 4))
+    bias_shape = pick(None, None, (batch, heads, queries, keys), (heads, 1, keys), (queries, keys))
+    check(
+        torch.randn(pick(batch, 1), queries, heads, 8).to(dtype).transpose(1, 2),
+        torch.randn(kv_batch, kv_heads, keys, 8).to(dtype),
+        torch.randn(kv_batch, kv_heads, keys, pick(8, 24)).to(dtype),
+        mask,
+        bias=bias_shape and torch.randn(bias_shape).to(dtype),
+        is_causal=pick(False, True),
+    )
 
 
 @pytest.mark.parametrize("dtype", TILED, ids=str)
@@ -91,6 +116,12 @@ def test_the_gradients_of_a_token_that_sees_all_and_is_seen_by_all(
     allowed[20], allowed[:, 20] = True, True
     inputs = operands(dtype, heads[1], 283, 283, depth, width, kv_heads=heads[0])
     check(*inputs, tse.to_ragged(allowed, BSR, 16))
+
+
+def test_lines_that_are_cut_in_a_batch_whose_outer_dimension_shares_its_keys(device):
+    """The kernels then take the heads as the outer dimension, unlike the mask."""
+    q, (k, v) = torch.randn(2, 3, 1, 8), torch.randn(2, 1, 3, 300, 8)
+    check(q, k, v, mask_for((2, 3), 1, 300, (16, 16), density=4))
 
 
 def test_a_line_with_more_slices_than_are_staged(device):

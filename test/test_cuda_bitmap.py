@@ -5,13 +5,15 @@ import math
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import torch_sparse_ext as tse
 from calls import as_leaf
 from checks import check_matmul
 from devices import launched
 from oracle import CSC, CSR, dense_of
-from strategies import random_values
+from strategies import random_values, restrided, stridings
 
 HALVES = [torch.bfloat16, torch.float16]
 TOKENS = [1, 9, 40]
@@ -60,6 +62,26 @@ def test_a_batch_on_either_side_with_the_same_bits_at_every_call(device, layout,
     check_matmul(r, right, True)
     check_matmul(r, left, False)
     assert torch.equal(r @ right, first)
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(st.data())
+def test_values_and_gradients_against_dense(device, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    batch, other = pick(((), ()), ((2,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,)))
+    rows, depth, columns = pick(8, 40, 129), pick(8, 72, 136), pick(8, 9, 33)
+    weight = pruned((*batch, rows, depth), torch.float16, pick(0.1, 0.5, 1))
+    r, leaf = as_leaf(tse.to_ragged(weight, pick(CSR, CSC), index_dtype=pick(torch.int32, None)))
+    x = restrided(signs(r.dtype, *other, depth, columns), data.draw(stridings)).requires_grad_()
+    dense = [each.detach().double().requires_grad_() for each in (weight, x)]
+    out, exact = r @ x, dense[0] @ dense[1]
+    grad = signs(r.dtype, *out.shape)
+    of_values, of_x = torch.autograd.grad(out, (leaf, x), grad)
+    of_weight, exact_of_x = torch.autograd.grad(exact, dense, grad.double())
+    assert torch.equal(out.double(), exact) and torch.equal(of_x.double(), exact_of_x)
+    assert torch.equal(dense_of(r.with_values(of_values)), of_weight * (weight != 0))
 
 
 def test_values_and_operands_that_start_anywhere(device):

@@ -6,6 +6,8 @@
 // each window has two slots, and a kernel keeps a partial result for each slot.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/launch.cuh"
 
 namespace sparse_ext::cuda {
@@ -104,20 +106,28 @@ class BatchCuts : public Cuts {
   }
 
  private:
-  // The batch's axes again, with those that only repeat the pattern outermost.
+  // The batch's axes again: first those of the matrices, in the pattern's order, which may differ
+  // from the batch's, and outermost those that only repeat the pattern.
   static IndexMap inverse(const IndexMap& matrix) {
-    IndexMap result{.outermost = -1, .count = matrix.count};
-    for (const bool repeats : {false, true}) {
-      int64_t inner = 1;
-      for (int axis = 0; axis <= matrix.outermost; ++axis) {
-        const int64_t size =
-            axis == matrix.outermost ? matrix.count / inner : matrix.size[axis].value();
-        if ((matrix.stride[axis] == 0) == repeats) {
-          result.size[++result.outermost] = Divisor(size);
-          result.stride[result.outermost] = inner;
-        }
-        inner *= size;
-      }
+    struct Axis {
+      int64_t size;
+      int64_t item_stride;
+      int64_t rank;
+    };
+    Axis axes[IndexMap::kMaxAxes];
+    int64_t inner = 1;
+    for (int axis = 0; axis <= matrix.outermost; ++axis) {
+      const int64_t size =
+          axis == matrix.outermost ? matrix.count / inner : matrix.size[axis].value();
+      axes[axis] = {size, inner, matrix.stride[axis] == 0 ? INT64_MAX : matrix.stride[axis]};
+      inner *= size;
+    }
+    std::stable_sort(axes, axes + matrix.outermost + 1,
+                     [](const Axis& a, const Axis& b) { return a.rank < b.rank; });
+    IndexMap result{.outermost = matrix.outermost, .count = matrix.count};
+    for (int axis = 0; axis <= matrix.outermost; ++axis) {
+      result.size[axis] = Divisor(axes[axis].size);
+      result.stride[axis] = axes[axis].item_stride;
     }
     return result;
   }

@@ -50,7 +50,9 @@ struct Lines {
   int count;  // None for the tokens of no expert.
 
   __device__ int words() const { return static_cast<int>((pattern.width + 63) / kWordPlaces); }
-  __device__ const uint64_t* bits(int row) const { return bitmap + (first + row) * words(); }
+  [[maybe_unused]] __device__ const uint64_t* bits(int row) const {
+    return bitmap + (first + row) * words();
+  }
 };
 
 // Counts each team's bits of each row, which tells the next team where its values start. It checks

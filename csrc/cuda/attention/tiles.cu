@@ -12,8 +12,9 @@ using Result = AttentionResult;
 constexpr int kMostWarps = 4;
 
 // The blocks that the causal rule hides whole are left out.
-__device__ Range visible_entries(const AttentionTask& task, const AttentionPlan& plan, bool by_keys,
-                                 int line, Range entries) {
+[[maybe_unused]] __device__ Range visible_entries(const AttentionTask& task,
+                                                  const AttentionPlan& plan, bool by_keys, int line,
+                                                  Range entries) {
   const auto first_from = [&](int row) {
     return first_at_least(plan.pattern.plain, entries.begin, entries.end,
                           row / plan.streamed_block);
