@@ -10,6 +10,18 @@
 #include "cuda/tile/marked_rows.cuh"
 
 namespace sparse_ext::cuda {
+
+// The lines of one tile.
+struct MarkedLines {
+  const Compressed& pattern;
+  const uint64_t* bitmap;
+  int64_t first;
+  int count;  // None for the tokens of no expert.
+
+  __device__ int words() const { return static_cast<int>((pattern.width + 63) / kWordPlaces); }
+  __device__ const uint64_t* bits(int row) const { return bitmap + (first + row) * words(); }
+};
+
 namespace {
 
 // A warp has kFragments * 16 rows and all columns. kDown warps have different rows, and kDeep such
@@ -42,23 +54,10 @@ struct BitmapTile {
   }
 };
 
-// The lines of one tile.
-struct Lines {
-  const Compressed& pattern;
-  const uint64_t* bitmap;
-  int64_t first;
-  int count;  // None for the tokens of no expert.
-
-  __device__ int words() const { return static_cast<int>((pattern.width + 63) / kWordPlaces); }
-  [[maybe_unused]] __device__ const uint64_t* bits(int row) const {
-    return bitmap + (first + row) * words();
-  }
-};
-
 // Counts each team's bits of each row, which tells the next team where its values start. It checks
 // the counts, so that the main loop stays within the values.
 template <class Shape, class T>
-__device__ typename Shape::Left start_rows(const Lines& lines, const T* values, int steps) {
+__device__ typename Shape::Left start_rows(const MarkedLines& lines, const T* values, int steps) {
   using Left = typename Shape::Left;
   const Group sharers(kLanesPerRow);
   const int first_word = Shape::team() * steps;
@@ -113,7 +112,7 @@ __device__ typename Shape::Left start_rows(const Lines& lines, const T* values, 
 // With few columns the values are all of the work. Asking for them at once keeps the memory busy
 // while the bits are counted.
 template <class Shape, class T>
-__device__ void prefetch_values(const Lines& lines, const T* values) {
+__device__ void prefetch_values(const MarkedLines& lines, const T* values) {
   constexpr int kLine = 128 / sizeof(T);
   constexpr int64_t kMost = 96 * 1024;  // All resident blocks together must fit the L2 cache.
   const Range entries = lines.pattern.checked_entries(lines.first, lines.first + lines.count);
@@ -124,7 +123,7 @@ __device__ void prefetch_values(const Lines& lines, const T* values) {
 }
 
 template <class Shape, class T>
-__device__ void add_rows(const Product<T>& p, const Item<T>& item, const Lines& lines,
+__device__ void add_rows(const Product<T>& p, const Item<T>& item, const MarkedLines& lines,
                          typename Shape::Sums& sums) {
   using Left = typename Shape::Left;
   constexpr int kChunks = Shape::kColumnBytes / kChunkBytes;
@@ -186,7 +185,7 @@ __device__ void add_rows(const Product<T>& p, const Item<T>& item, const Lines& 
 // A sum of the stored terms alone. Tensor cores also multiply the missing ones, and zero times
 // infinity is NaN, so a NaN from them may be wrong. Any other sum is right.
 template <class T>
-__device__ float exact_sum(const Lines& lines, int row, const T* values, const T* column) {
+__device__ float exact_sum(const MarkedLines& lines, int row, const T* values, const T* column) {
   const T* value = values + lines.pattern.offsets[lines.first + row];
   float sum = 0;
 #pragma unroll 1
@@ -201,8 +200,8 @@ __device__ float exact_sum(const Lines& lines, int row, const T* values, const T
 
 // Adds up the teams' sums, and stores them in runs of 8 rows.
 template <class Shape, class T>
-__device__ void store_rows(const Product<T>& p, const Item<T>& item, const Lines& lines, int rows,
-                           const typename Shape::Sums& sums, bool has_vectors) {
+__device__ void store_rows(const Product<T>& p, const Item<T>& item, const MarkedLines& lines,
+                           int rows, const typename Shape::Sums& sums, bool has_vectors) {
   constexpr int kRun = kPerVector<T>;
   constexpr int kTeamSums = Shape::kColumns * Shape::kPitch;
   float* staged = shared_memory<float>();
@@ -259,7 +258,7 @@ __device__ void store_rows(const Product<T>& p, const Item<T>& item, const Lines
 }
 
 template <class T>
-__device__ Lines lines_of(const Product<T>& p, const LineTile<T>& tile) {
+__device__ MarkedLines lines_of(const Product<T>& p, const LineTile<T>& tile) {
   return {p.pattern, p.bitmap, p.stacked_line(tile.line), p.has_matrix(tile.line) ? tile.rows : 0};
 }
 
@@ -273,7 +272,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
       return;
     }
     typename Shape::Sums sums = {};
-    if (const Lines lines = lines_of(p, read); lines.count > 0) {
+    if (const MarkedLines lines = lines_of(p, read); lines.count > 0) {
       if constexpr (Shape::kColumns <= 32) {
         prefetch_values<Shape>(lines, read.item.values);
       }
