@@ -27,7 +27,8 @@ FIRST_TESTS = ("test_gpu", "test_cuda_", "test_attention", "test_compact")
 # The most telling first. The peers of the last take long to compile.
 TIMED_ROWS = [
     ["--dtype=bfloat16", "--gpu-rows", "layers", "gradient", "experts", "product", "softmax"],
-    ["--dtype=float32", "100M", "huge line", "to ", "reshape", "CSR", "graph", "vector", "sums"],
+    ["--dtype=float32", "--gpu-rows", "100M", "huge line"],
+    ["--dtype=float32", "to ", "reshape", "CSR", "graph", "vector", "sums"],
     ["--dtype=bfloat16", "SmolLM2", "training step,", "layer's training", "uneven", "decoding"],
     ["--dtype=bfloat16", "--gpu-rows", "attention"],
 ]
