@@ -58,15 +58,12 @@ def attention(
     def by_torch(*qkv):
         return scaled_dot_product_attention(*qkv, dropout_p=dropout_p, **dense_mask)
 
-    name, peer = "scaled_dot_product_attention", by_torch
-    beside = {}
+    peers = {"scaled_dot_product_attention": contender(by_torch)}
     if with_flex and setting.with_peers:
-        beside = {name: contender(peer)}
-        name, peer = "FlexAttention", by_flex(tokens, block, setting.device)
+        peers["FlexAttention"] = contender(by_flex(tokens, block, setting.device))
     return Workload(
         contender(lambda *qkv: tse.attention(*qkv, mask, bias=bias, dropout_p=dropout_p)),
-        {name: contender(peer)},
+        peers,
         lambda result: [] if dropout_p else result,  # Each draws its own numbers.
-        beside,
         flops=(12 if has_backward else 4) * mask.values.numel() * HEADS * width,
     )
