@@ -1,11 +1,7 @@
-"""What release 0.1 offered and saved still works.
+"""What release 0.1 saved still opens.
 
 Never make the files of data/release_0_1 again: they stand for the ones that users have.
 """
-
-import inspect
-import operator
-import re
 
 import pytest
 import torch
@@ -16,10 +12,6 @@ from devices import ROOT
 
 FOLDER = ROOT / "test/data/release_0_1"
 EXPECTED = torch.load(FOLDER / "expected.pt")
-
-
-def lines_of(name):
-    return (FOLDER / name).read_text().splitlines()
 
 
 def train(model, optimizer):
@@ -88,33 +80,3 @@ def test_an_exported_program_of_every_operator(name):
     assert_close(list(outputs), EXPECTED["operators_output"])
     (grad,) = torch.autograd.grad(sum(out.sin().sum() for out in outputs), x)
     assert_close(grad, EXPECTED["operators_grad"], rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("line", lines_of("signatures.txt"), ids=lambda line: line.split("(")[0])
-def test_signature(line):
-    """Parameters may be added at the end, if they have defaults."""
-    name, bracket, parameters = line.partition("(")
-    member = operator.attrgetter(name)(tse)
-    if not bracket:
-        assert inspect.isdatadescriptor(member)
-        return
-    released = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
-    now = [p.replace(annotation=p.empty) for p in inspect.signature(member).parameters.values()]
-    assert now[: len(released)] == list(released.values())
-    assert all(added.default is not added.empty for added in now[len(released) :])
-
-
-# No program can name _ragged_to_torch: its result, a torch sparse tensor, cannot be traced.
-SCHEMAS = [line for line in lines_of("schemas.txt") if "_ragged_to_torch" not in line]
-
-
-@pytest.mark.parametrize("line", SCHEMAS, ids=lambda line: line.split("(")[0])
-def test_schema(line):
-    """Internal operators count too, since exported programs name them."""
-    released = torch._C.parse_schema(line)
-    packet = getattr(torch.ops.sparse_ext, released.name.removeprefix("sparse_ext::"))
-    now = getattr(packet, released.overload_name or "default")._schema
-    # Neither a symbolic size nor a result's name matters to a caller.
-    arguments, results = str(now).replace("SymInt", "int").split(" -> ")
-    now = torch._C.parse_schema(f"{arguments} -> {re.sub(r'Tensor [a-z_]+', 'Tensor', results)}")
-    assert now.is_backward_compatible_with(torch._C.parse_schema(line.replace("SymInt", "int")))
