@@ -37,7 +37,7 @@ INSTALL ?= .venv/bin/pip install --quiet --no-compile
 	touch $@
 
 emulation: $(ENVIRONMENT)
-	@$(if $(TOOLKIT),$(MAKE) -s -j$(JOBS) -f test/emulation/Makefile \
+	@$(if $(TOOLKIT),$(MAKE) -s -j$(JOBS) -f test/cuda/emulation/Makefile \
 		TORCH_INCLUDE=$(C10_INCLUDE) CUDA_HOME=$(TOOLKIT))
 
 demo: build
@@ -55,10 +55,10 @@ test-cuda: gpu build
 
 # With the machine's own Python unless told otherwise, since it must work offline.
 gpu-report:
-	@$(if $(ENVIRONMENT),python3,$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
+	@$(if $(ENVIRONMENT),python3,$(PYTHON)) -m benchmarks.tools.gpu_report $(ARGS)
 
 cuda-code: build
-	@$(PYTHON) -m benchmarks.compiled_code $(ARGS)
+	@$(PYTHON) -m benchmarks.tools.compiled_code $(ARGS)
 
 bench: build
 	@$(PYTHON) -m benchmarks $(ARGS)
@@ -68,7 +68,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp $(if $(TOOLKIT),csrc/cuda/*.cu csrc/cuda/*/*.cu test/emulation/*.c*) | \
+	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp $(if $(TOOLKIT),csrc/cuda/*.cu csrc/cuda/*/*.cu test/cuda/emulation/*.c*) | \
 		xargs -P$(JOBS) -n1 build_support/tidy.sh $(C10_INCLUDE) "$(TOOLKIT)"
 
 format: $(ENVIRONMENT)
@@ -101,7 +101,7 @@ test-sanitized: sanitized
 		-m "not integration" -k "not ($(REPETITIVE))" $(CURDIR)/test $(ARGS)
 
 fuzz: sanitized
-	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test && $(RUN_SANITIZED) -m fuzz $(ARGS) 2>&1 | \
+	export PYTHONPATH=$(SANITIZED):$(CURDIR)/test/support && $(RUN_SANITIZED) -m fuzz $(ARGS) 2>&1 | \
 		grep -v 'AddressSanitizer failed to allocate'
 
 # Installs the C++ package, and runs a program with no Python against it. The build with CUDA is

@@ -8,21 +8,20 @@ import torch
 
 import torch_sparse_ext as tse
 
-from . import (  # noqa: F401
-    array_rows,
-    attention_rows,
-    compute_rows,
-    gpu_attention_rows,
-    gpu_layer_rows,
-    gpu_rows,
-    layer_rows,
-    measure,
-    model_rows,
-    reports,
-    solver_rows,
+from .rows import (  # noqa: F401
+    arrays,
+    attention,
+    gpu_attention,
+    gpu_layers,
+    gpu_products,
+    layers,
+    models,
+    products,
+    solvers,
 )
-from .attention_lengths import lengths
-from .sweep import sweep
+from .tools import measure, reports
+from .tools.attention_lengths import lengths
+from .tools.sweep import sweep
 from .workload import GPU_ROWS, ROWS, Setting
 
 TABLES = ("peers", "overhead", "scaling", "sweep", "lengths")
@@ -52,7 +51,7 @@ if options.device == "cuda" and not torch.cuda.is_available():
     raise SystemExit("No GPU is visible, so nothing was measured.")
 
 if options.plots:
-    from . import plots
+    from .tools import plots
 
 warnings.filterwarnings("ignore", "Sparse .*")
 scale = options.scale or (8 if options.device == "cuda" else 1)

@@ -1,5 +1,5 @@
 // Every use of torch's internals, behind types of our own. Each says why nothing public will do,
-// and test/test_private_api.py fails if torch changes what it relies on.
+// and test/integration/test_private_api.py fails if torch changes what it relies on.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>

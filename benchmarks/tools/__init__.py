@@ -1,0 +1,1 @@
+"""Clocks, reports and pictures, and the commands that stand beside `make bench`."""
