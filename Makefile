@@ -68,7 +68,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	@ls csrc/cpu/*.cpp csrc/cpu/simd/*.cpp $(if $(TOOLKIT),csrc/cuda/*.cu csrc/cuda/*/*.cu test/cuda/emulation/*.c*) | \
+	@ls csrc/cpu/*.cpp csrc/cpu/*/*.cpp $(if $(TOOLKIT),csrc/cuda/*.cu csrc/cuda/*/*.cu test/cuda/emulation/*.c*) | \
 		xargs -P$(JOBS) -n1 build_support/tidy.sh $(C10_INCLUDE) "$(TOOLKIT)"
 
 format: $(ENVIRONMENT)

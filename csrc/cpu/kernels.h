@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kernels.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 namespace sparse_ext::cpu {
 

@@ -4,7 +4,7 @@
 
 #include "common/errors.h"
 #include "common/private_api.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 namespace sparse_ext {
 namespace {

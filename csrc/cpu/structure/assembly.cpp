@@ -7,7 +7,7 @@
 #include "core/portable/positions.h"
 #include "core/portable/repeats.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 #include "cpu/simd/routines.h"
 
 namespace sparse_ext::cpu {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
-#include "cpu/operands.h"
+#include "cpu/runtime/operands.h"
 
 namespace sparse_ext::cpu {
 namespace {

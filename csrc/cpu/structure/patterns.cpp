@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "cpu/executor.h"
 #include "cpu/kernels.h"
+#include "cpu/runtime/executor.h"
 #include "cpu/simd/routines.h"
 
 namespace sparse_ext::cpu {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/kernels.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 namespace sparse_ext::cpu {
 

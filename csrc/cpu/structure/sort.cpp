@@ -7,8 +7,8 @@
 #include <tuple>
 
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
-#include "cpu/partition.h"
+#include "cpu/runtime/parallel.h"
+#include "cpu/runtime/partition.h"
 
 namespace sparse_ext::cpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "core/attention.h"
-#include "cpu/operands.h"
+#include "cpu/runtime/operands.h"
 
 namespace sparse_ext::cpu {
 

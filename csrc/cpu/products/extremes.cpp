@@ -1,8 +1,8 @@
 // Products whose rows take the largest or the smallest term, and their derivatives.
 #include "core/portable/extremes.h"
 
-#include "cpu/executor.h"
 #include "cpu/kernels.h"
+#include "cpu/runtime/executor.h"
 #include "cpu/simd/routines.h"
 
 namespace sparse_ext::cpu {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
-#include "cpu/operands.h"
+#include "cpu/runtime/operands.h"
 
 namespace sparse_ext::cpu {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
-#include "cpu/partition.h"
+#include "cpu/runtime/parallel.h"
+#include "cpu/runtime/partition.h"
 
 namespace sparse_ext::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // Attention with a running softmax, and its backward pass, which computes the scores again.
 #include <cmath>
 
-#include "cpu/attention_tile.h"
-#include "cpu/executor.h"
+#include "cpu/attention/tile.h"
 #include "cpu/kernels.h"
+#include "cpu/runtime/executor.h"
 
 namespace sparse_ext::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 #include <ATen/Parallel.h>
 #include <sys/mman.h>

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 namespace sparse_ext::cpu {
 namespace {

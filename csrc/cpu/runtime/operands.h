@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 #include "cpu/simd/routines.h"
 
 namespace sparse_ext::cpu {

@@ -1,7 +1,7 @@
 #include "core/portable/values.h"
 
-#include "cpu/executor.h"
 #include "cpu/kernels.h"
+#include "cpu/runtime/executor.h"
 
 namespace sparse_ext::cpu {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "cpu/executor.h"
 #include "cpu/kernels.h"
+#include "cpu/runtime/executor.h"
 #include "cpu/simd/routines.h"
 
 namespace sparse_ext::cpu {
