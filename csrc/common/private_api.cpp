@@ -66,16 +66,16 @@ bool needs_gradient(const Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
 }
 
-struct NoteSlot final : c10::BackendMeta {
-  explicit NoteSlot(std::shared_ptr<Note> held) : note(std::move(held)) {}
+struct AttachmentSlot final : c10::BackendMeta {
+  explicit AttachmentSlot(std::shared_ptr<Attachment> held) : attachment(std::move(held)) {}
 
   c10::intrusive_ptr<BackendMeta> clone(
       const c10::intrusive_ptr<BackendMeta>& self) const override {
-    note->on_alias();
+    attachment->on_alias();
     return self;
   }
 
-  const std::shared_ptr<Note> note;
+  const std::shared_ptr<Attachment> attachment;
 };
 
 void share_version(const Tensor& tensor, const Tensor& owner) {
@@ -137,7 +137,7 @@ class Step final : public Node {
     }
   }
 
-  variable_list apply(variable_list&& grads) override { return run(vjp_, grads[0], unpacked()); }
+  variable_list apply(variable_list&& grads) override { return run(vjp_, grads[0], restored()); }
 
   void compiled_args(compiled::CompiledNodeArgs& arguments) const override {
     arguments.collect(name());
@@ -151,12 +151,12 @@ class Step final : public Node {
     proxies.before(tensors_);
     proxies.before(indices_);
     proxies.before(constants_);
-    const Saved saved = unpacked();
-    compiled::PackedArgs packed;
-    packed.pack(saved.tensors);
-    packed.pack(saved.indices);
-    packed.pack(saved.needs);
-    std::vector<c10::IValue> arguments = packed.vec();
+    const Saved saved = restored();
+    compiled::PackedArgs flat;
+    flat.pack(saved.tensors);
+    flat.pack(saved.indices);
+    flat.pack(saved.needs);
+    std::vector<c10::IValue> arguments = flat.vec();
     arguments.insert(arguments.end(), saved.constants.begin(), saved.constants.end());
     std::vector<at::TypePtr> schema;
     for (const c10::IValue& argument : arguments) {
@@ -193,7 +193,7 @@ class Step final : public Node {
     return grad.defined() ? vjp(grad, saved) : variable_list(saved.needs.size());
   }
 
-  Saved unpacked() {
+  Saved restored() {
     const std::lock_guard lock(mutex_);
     Saved saved{.constants = constants_};
     for (const SavedVariable& variable : tensors_) {
@@ -247,23 +247,24 @@ Tensor empty_on_cpu(IntArrayRef sizes, at::ScalarType dtype, c10::Allocator* all
                                    dtype, std::nullopt);
 }
 
-std::shared_ptr<Note> note_on(const Tensor& tensor) {
-  const auto* slot = dynamic_cast<NoteSlot*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
-  return slot != nullptr ? slot->note : nullptr;
+std::shared_ptr<Attachment> attachment_of(const Tensor& tensor) {
+  const auto* slot =
+      dynamic_cast<AttachmentSlot*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  return slot != nullptr ? slot->attachment : nullptr;
 }
 
-std::shared_ptr<Note> note_on(const Tensor& tensor,
-                              c10::function_ref<std::shared_ptr<Note>()> make) {
+std::shared_ptr<Attachment> attachment_of(const Tensor& tensor,
+                                          c10::function_ref<std::shared_ptr<Attachment>()> make) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (impl.get_backend_meta() == nullptr) {
-    auto slot = c10::make_intrusive<NoteSlot>(make());
+    auto slot = c10::make_intrusive<AttachmentSlot>(make());
     static std::mutex filling;
     const std::lock_guard lock(filling);
     if (impl.get_backend_meta() == nullptr) {
       impl.set_backend_meta(std::move(slot));
     }
   }
-  return note_on(tensor);
+  return attachment_of(tensor);
 }
 
 VersionWatch::VersionWatch(const Tensor& tensor)

@@ -38,19 +38,20 @@ class WithoutTransforms {
 
 Tensor empty_on_cpu(IntArrayRef sizes, at::ScalarType dtype, c10::Allocator* allocator);
 
-// ---- Notes. State that lives as long as a tensor, and reaches compiled graphs and backward passes
-// with it. It sits in the slot that torch keeps for other back ends' metadata, and is never saved.
+// ---- Attachments. State that lives as long as a tensor, and reaches compiled graphs and backward
+// passes with it. It sits in the slot that torch keeps for other back ends' metadata, and is never
+// saved.
 
-struct Note {
-  virtual ~Note() = default;
-  // `.data`, `.detach()` or `.numpy()` made an alias, which has this note too.
+struct Attachment {
+  virtual ~Attachment() = default;
+  // `.data`, `.detach()` or `.numpy()` made an alias, which has this attachment too.
   virtual void on_alias() {}
 };
 
 // The slot is filled once. It stays empty if another library uses it.
-std::shared_ptr<Note> note_on(const Tensor& tensor);
-std::shared_ptr<Note> note_on(const Tensor& tensor,
-                              c10::function_ref<std::shared_ptr<Note>()> make);
+std::shared_ptr<Attachment> attachment_of(const Tensor& tensor);
+std::shared_ptr<Attachment> attachment_of(const Tensor& tensor,
+                                          c10::function_ref<std::shared_ptr<Attachment>()> make);
 
 // Follows a tensor's version counter without keeping its memory. Inference tensors have none.
 class VersionWatch {
@@ -102,7 +103,8 @@ struct Backward {
   // One gradient for each input. It captures nothing, so that compiled autograd can replay it.
   std::vector<Tensor> (*vjp)(const Tensor& grad, const Saved& saved);
   Tensors tensors = {};
-  Tensors indices = {};  // Hooks on saved tensors leave these alone, so they keep their notes.
+  Tensors indices =
+      {};  // Hooks on saved tensors leave these alone, so they keep their attachments.
   std::vector<c10::IValue> constants = {};
   bool is_reusable = false;  // Whether several graphs may hold it, so that nothing is released.
 };

@@ -32,9 +32,9 @@ struct PatternKernels {
                         const Compressed& out);
   // Writes the padded out.plain, and each entry's new place.
   void (*pad_plain)(Stream, const Compressed& in, const Compressed& out, int64_t* target);
-  // Checks that `count` ends never fall and lie within `total`, and writes Groups::bounds.
-  void (*write_group_bounds)(Stream, IndexArray ends, int64_t count, int64_t total,
-                             int64_t* bounds);
+  // Checks that `count` ends never fall and lie within `total`, and writes ExpertTokens::bounds.
+  void (*write_expert_bounds)(Stream, IndexArray ends, int64_t count, int64_t total,
+                              int64_t* bounds);
 };
 
 // Between plain indices and their two smaller forms. Each checks the bounds of what it reads.

@@ -117,13 +117,14 @@ enum class Check {
   All,
 };
 
-// Gives each of a pattern's matrices its own run of the tokens of strided operands. The matrices
-// are the batch's innermost axis. The tokens after the last run are one more group, with no matrix.
-struct Groups {
-  const int64_t* bounds = nullptr;  // matrices + 2, which never fall. Null if there are no groups.
+// Gives each of a pattern's matrices, an expert, its own run of the strided operands' tokens. The
+// matrices are the batch's innermost axis. The tokens after the last run belong to no expert, and
+// are one more run.
+struct ExpertTokens {
+  const int64_t* bounds = nullptr;  // matrices + 2, which never fall. Null if all share the tokens.
 
   SPARSE_HD explicit operator bool() const { return bounds != nullptr; }
-  SPARSE_HD Range operator[](int64_t group) const { return {bounds[group], bounds[group + 1]}; }
+  SPARSE_HD Range operator[](int64_t expert) const { return {bounds[expert], bounds[expert + 1]}; }
 };
 
 // out[b] = scale * (A[matrix(b)] @ dense[b]) + bias, where A is a stacked BSR matrix with
@@ -146,7 +147,7 @@ struct SpmmTask {
   Constant scale;
   bool allows_tf32 = false;
   const void* bias = nullptr;  // One for each row of each of the pattern's matrices, or null.
-  Groups groups;               // Of the columns. Those of no matrix get zeros.
+  ExpertTokens experts;        // Of the columns. Those of no matrix get zeros.
   // Whether the pattern has no plain indices, and one of the last two members stands in for them.
   // That was valid, but needs its bounds checked. Only for a device that `reads_packed`.
   bool is_packed = false;
@@ -180,7 +181,7 @@ struct SddmmTask {
   Matrices x;
   Matrices y_transposed;
   int64_t depth = 0;
-  Groups groups;  // Of the depth. Not with `keep`.
+  ExpertTokens experts;  // Of the depth. Not with `keep`.
   Constant scale;
   Constant fill;
   bool allows_tf32 = false;

@@ -9,7 +9,7 @@ void inclusive_scan(Stream, int64_t* data, int64_t count) {
   std::partial_sum(data, data + count, data);
 }
 
-// The CPU products pack their operands themselves, a cache-sized piece at a time.
+// The CPU products stage their operands themselves, a cache-sized piece at a time.
 Contiguous wanted_order(Element, int64_t, int64_t, const Matrices&, int64_t) {
   return Contiguous::AsItIs;
 }

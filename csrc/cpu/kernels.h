@@ -34,9 +34,9 @@ bool multiply_few_vectors(const SpmmTask& task);
 bool sample_by_panels(const SddmmTask& task);
 // The words of a line's bits if the first would use a bitmap, or else 0.
 int64_t bitmap_words(const SpmmTask& task);
-// For tasks that have groups.
-void multiply_groups(const SpmmTask& task);
-void sample_groups(const SddmmTask& task);
+// For tasks that have experts.
+void multiply_experts(const SpmmTask& task);
+void sample_experts(const SddmmTask& task);
 
 // The rows of a bitmap for some lines. `flags` is scratch, a byte for each bit of a row.
 void write_bits(const Compressed& pattern, Range lines, uint8_t* flags, uint64_t* bits);

@@ -71,12 +71,12 @@ __global__ void mark_along(const __grid_constant__ BlockGrid grid, Cube places, 
     const Cube::Place at = places(i);
     unsigned marks = 0;
     if (at.inner * kCount < grid.width) {
-      const auto pack = *reinterpret_cast<const Pack<Word, kCount>*>(
+      const auto bundle = *reinterpret_cast<const Bundle<Word, kCount>*>(
           grid.data + grid.matrix(at.outer) + at.middle * grid.line_stride +
           at.inner * kCount * grid.plain_stride);
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
-        marks |= has_bits(pack.at[k], grid.nonzero_bits) ? 1U << k : 0;
+        marks |= has_bits(bundle.at[k], grid.nonzero_bits) ? 1U << k : 0;
       }
     }
     marks = kCount == 1 ? __ballot_sync(0xffffffffU, marks != 0 ? 1 : 0)
@@ -100,11 +100,11 @@ __global__ void mark_across(const __grid_constant__ BlockGrid grid, Cube places,
     unsigned marks[kCount] = {};
 #pragma unroll 4
     for (int bit = 0; bit < length; ++bit) {
-      const auto pack =
-          *reinterpret_cast<const Pack<Word, kCount>*>(first + bit * grid.plain_stride);
+      const auto bundle =
+          *reinterpret_cast<const Bundle<Word, kCount>*>(first + bit * grid.plain_stride);
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
-        marks[k] |= has_bits(pack.at[k], grid.nonzero_bits) ? 1U << bit : 0;
+        marks[k] |= has_bits(bundle.at[k], grid.nonzero_bits) ? 1U << bit : 0;
       }
     }
     SPARSE_UNROLL

@@ -62,12 +62,12 @@ struct ExtremeTerms {
     }
   }
 
-  __device__ Pack<T, 2> load(int64_t entry, int64_t column) const {
+  __device__ Bundle<T, 2> load(int64_t entry, int64_t column) const {
     const int64_t row = task.pattern.checked_plain(entry);
     return {{static_cast<const T*>(task.values)[entry],
              static_cast<const T*>(task.dense)[row * task.columns + column]}};
   }
-  __device__ void add(Partial& best, Pack<T, 2> factors) const {
+  __device__ void add(Partial& best, Bundle<T, 2> factors) const {
     best = best + Partial{ordered(portable::term_of(factors.at[0], factors.at[1])), 1};
   }
   __device__ void store(int64_t line, int64_t column, Partial best) const {

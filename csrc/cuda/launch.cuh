@@ -145,31 +145,31 @@ struct Scale {
 
 // Values that one instruction loads or stores.
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Pack {
+struct alignas(sizeof(T) * kCount) Bundle {
   T at[kCount];
 };
 
 // These two go through a word, which keeps the compiler from splitting the access.
 template <int kCount, class T>
-__device__ __forceinline__ Pack<T, kCount> load_pack(const T* from) {
-  Pack<T, kCount> pack;
-  if constexpr (sizeof(pack) == sizeof(uint4)) {
+__device__ __forceinline__ Bundle<T, kCount> load_bundle(const T* from) {
+  Bundle<T, kCount> bundle;
+  if constexpr (sizeof(bundle) == sizeof(uint4)) {
     const uint4 word = *reinterpret_cast<const uint4*>(from);
-    memcpy(static_cast<void*>(&pack), &word, sizeof(pack));
+    memcpy(static_cast<void*>(&bundle), &word, sizeof(bundle));
   } else {
-    pack = *reinterpret_cast<const Pack<T, kCount>*>(from);
+    bundle = *reinterpret_cast<const Bundle<T, kCount>*>(from);
   }
-  return pack;
+  return bundle;
 }
 
 template <int kCount, class T>
-__device__ __forceinline__ void store_pack(T* to, const Pack<T, kCount>& pack) {
-  if constexpr (sizeof(pack) == sizeof(uint4)) {
+__device__ __forceinline__ void store_bundle(T* to, const Bundle<T, kCount>& bundle) {
+  if constexpr (sizeof(bundle) == sizeof(uint4)) {
     uint4 word;
-    memcpy(&word, &pack, sizeof(pack));
+    memcpy(&word, &bundle, sizeof(bundle));
     *reinterpret_cast<uint4*>(to) = word;
   } else {
-    *reinterpret_cast<Pack<T, kCount>*>(to) = pack;
+    *reinterpret_cast<Bundle<T, kCount>*>(to) = bundle;
   }
 }
 

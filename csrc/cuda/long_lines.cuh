@@ -11,11 +11,12 @@ namespace sparse_ext::cuda {
 inline BatchCuts cuts_for(const SpmmTask& task, double sharers, double workers,
                           int64_t fewest_terms) {
   const int64_t copies = task.matrix.count / task.pattern.matrices;
-  // Each group's pieces get room for all columns, so memory limits how finely many groups are cut.
-  constexpr int64_t kMostGroups = 8;
-  const int64_t groups = task.groups ? smaller(task.pattern.matrices, kMostGroups) : 1;
+  // Each expert's pieces get room for all columns, so memory limits how finely many experts are
+  // cut.
+  constexpr int64_t kMostExperts = 8;
+  const int64_t experts = task.experts ? smaller(task.pattern.matrices, kMostExperts) : 1;
   const double share = static_cast<double>(task.pattern.nse) * static_cast<double>(copies) *
-                       sharers / (workers * static_cast<double>(groups));
+                       sharers / (workers * static_cast<double>(experts));
   const auto fewest = static_cast<double>(ceil_div(fewest_terms, task.block_columns));
   return {Cuts(task.pattern.nse, task.longest_line, larger(share, fewest)), task.pattern,
           task.matrix};
@@ -24,7 +25,7 @@ inline BatchCuts cuts_for(const SpmmTask& task, double sharers, double workers,
 template <class T>
 struct Pieces {
   BatchCuts cuts;
-  Divisor windows;  // Of the columns, if there are groups. A piece has sums for each.
+  Divisor windows;  // Of the columns, if there are experts. A piece has sums for each.
   Divisor area;     // Of an item.
   Partials<Accumulator<T>> partials;
 
@@ -49,7 +50,7 @@ struct Share {
     const auto [slot, window] = pieces.windows.split(at.quotient);
     const Piece piece = pieces.cuts.piece(p.pattern, slot);
     const Division place = p.lines.split(piece.line);
-    line = {piece.batch, place.remainder, piece.entries, p.groups ? place.quotient : 0, window};
+    line = {piece.batch, place.remainder, piece.entries, p.experts ? place.quotient : 0, window};
     partial = pieces.partials.values + index * pieces.area.value();
     exists = piece.exists();
     if (leads && part == 0 && window == 0) {
@@ -74,8 +75,8 @@ struct StoreJoined {
     const Division within = area.split(index);
     const auto [window, part] = p.parts.split(within.quotient);
     const auto [row, column] = p.window.split(within.remainder);
-    const int64_t group = p.groups ? p.matrix(place.quotient) : 0;
-    const Item<T> item(p, {place.quotient, place.remainder, {0, 0}, group, window}, part);
+    const int64_t expert = p.experts ? p.matrix(place.quotient) : 0;
+    const Item<T> item(p, {place.quotient, place.remainder, {0, 0}, expert, window}, part);
     if (row < item.rows && item.owns(static_cast<int>(column))) {
       item.out[row * p.out.row_stride + column * p.out.column_stride] =
           item.finished(sum, static_cast<int>(row));
@@ -87,7 +88,7 @@ struct StoreJoined {
 template <class T, class Multiply>
 void multiply_in_pieces(Stream stream, const Product<T>& p, const BatchCuts& cuts,
                         const Multiply& multiply) {
-  const Divisor windows(p.groups ? ceil_div(p.columns, p.item_columns) : 1);
+  const Divisor windows(p.experts ? ceil_div(p.columns, p.item_columns) : 1);
   const Divisor area(int64_t{p.item_rows} * p.item_columns);
   const Joiner<Accumulator<T>> joiner(stream, cuts.slots(),
                                       windows.value() * p.parts.value() * area.value());

@@ -11,9 +11,9 @@ namespace sparse_ext::cuda {
 namespace {
 
 template <int kCount>
-constexpr int kHeldPacks = kCount == 1 ? 8 : 4;
+constexpr int kHeldBundles = kCount == 1 ? 8 : 4;
 
-// The task, counted in packs of values.
+// The task, counted in bundles of values.
 struct Rows : RowTask {
   Divisor per_outer;
   Divisor per_reduced;
@@ -23,9 +23,9 @@ struct Rows : RowTask {
   int64_t longest_for_group;
   Cuts cuts;  // The rows that these cut are left to other kernels.
 
-  Rows(const RowTask& task, int pack, int held) : RowTask(task), cuts(cuts_for(task)) {
+  Rows(const RowTask& task, int bundle, int held) : RowTask(task), cuts(cuts_for(task)) {
     constexpr int64_t kMostRounds = 16;
-    reduced /= pack;
+    reduced /= bundle;
     per_outer = Divisor(outer);
     per_reduced = Divisor(reduced);
     per_inner = Divisor(inner);
@@ -56,26 +56,26 @@ struct Row {
 // A lane's share of one round.
 template <class T, int kCount>
 class Round {
-  static constexpr int kPacks = kHeldPacks<kCount>;
+  static constexpr int kBundles = kHeldBundles<kCount>;
 
  public:
   using Sum = Accumulator<T>;
-  static constexpr int kValues = kPacks * kCount;
+  static constexpr int kValues = kBundles * kCount;
 
-  static __device__ int length(int lanes) { return kPacks * lanes; }
+  static __device__ int length(int lanes) { return kBundles * lanes; }
 
-  // `first` is this lane's first pack of the row.
+  // `first` is this lane's first bundle of the row.
   __device__ Round(const Rows& rows, const Row& row, int64_t first, int lanes)
       : lanes_(lanes),
         room_(static_cast<int>(smaller<int64_t>(row.length - first, length(lanes)))) {
     SPARSE_UNROLL
-    for (int n = 0; n < kPacks; ++n) {
+    for (int n = 0; n < kBundles; ++n) {
       places_[n] = row.start + first * rows.inner + n * (lanes * rows.inner);
     }
     if (rows.outer > 1) {  // Other rows lie between the entries.
       const int64_t gap = (rows.outer - 1) * rows.reduced * rows.inner;
       SPARSE_UNROLL
-      for (int n = 0; n < kPacks; ++n) {
+      for (int n = 0; n < kBundles; ++n) {
         places_[n] += rows.per_reduced.divide(first + n * lanes) * gap;
       }
     }
@@ -83,20 +83,20 @@ class Round {
 
   // Gives `absent` past the row's end, and everywhere if `from` is null.
   __device__ void load(Sum (&values)[kValues], const void* from, Sum absent) const {
-    Pack<T, kCount> packs[kPacks];
+    Bundle<T, kCount> bundles[kBundles];
     SPARSE_UNROLL
     for (int i = 0; i < kValues; ++i) {
-      packs[i / kCount].at[i % kCount] = static_cast<T>(absent);
+      bundles[i / kCount].at[i % kCount] = static_cast<T>(absent);
     }
     SPARSE_UNROLL
-    for (int n = 0; n < kPacks; ++n) {
+    for (int n = 0; n < kBundles; ++n) {
       if (from != nullptr && n * lanes_ < room_) {
-        packs[n] = load_pack<kCount>(static_cast<const T*>(from) + places_[n] * kCount);
+        bundles[n] = load_bundle<kCount>(static_cast<const T*>(from) + places_[n] * kCount);
       }
     }
     SPARSE_UNROLL
     for (int i = 0; i < kValues; ++i) {
-      values[i] = static_cast<Sum>(packs[i / kCount].at[i % kCount]);
+      values[i] = static_cast<Sum>(bundles[i / kCount].at[i % kCount]);
     }
   }
 
@@ -104,20 +104,20 @@ class Round {
   template <class Value>
   __device__ void store(void* to, const Value& value) const {
     SPARSE_UNROLL
-    for (int n = 0; n < kPacks; ++n) {
-      Pack<T, kCount> pack;
+    for (int n = 0; n < kBundles; ++n) {
+      Bundle<T, kCount> bundle;
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
-        pack.at[k] = static_cast<T>(value(n * kCount + k));
+        bundle.at[k] = static_cast<T>(value(n * kCount + k));
       }
       if (n * lanes_ < room_) {
-        store_pack(static_cast<T*>(to) + places_[n] * kCount, pack);
+        store_bundle(static_cast<T*>(to) + places_[n] * kCount, bundle);
       }
     }
   }
 
  private:
-  int64_t places_[kPacks];
+  int64_t places_[kBundles];
   int lanes_;
   int room_;
 };
@@ -227,7 +227,7 @@ __global__ void reduce_held_rows(const __grid_constant__ Rows rows) {
 
 template <class T, int kCount>
 void launch_rows(Stream stream, const RowTask& task) {
-  const Rows rows(task, kCount, kHeldPacks<kCount>);
+  const Rows rows(task, kCount, kHeldBundles<kCount>);
   launch(Block::each(stream, ceil_div(rows.count, kThreads / rows.group_size)),
          task.operation == RowOperation::Softmax ? reduce_held_rows<T, kCount, true>
                                                  : reduce_held_rows<T, kCount, false>,

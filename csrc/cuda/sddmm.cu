@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       const T* x_rows[kInFlight];
       const T* y_rows[kInFlight];
       Sum sums[kInFlight] = {};
-      int64_t depths[kInFlight];  // Groups and splits, where they differ, take no vectors.
+      int64_t depths[kInFlight];  // Experts and splits, where they differ, take no vectors.
       int64_t depth = kCount > 1 ? s.depth : 0;
       SPARSE_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
@@ -60,13 +60,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
       }
 #pragma unroll 1
       for (int64_t k = group.lane() * kCount; k < depth; k += group.size() * kCount) {
-        Pack<T, kCount> left[kInFlight];
-        Pack<T, kCount> right[kInFlight];
+        Bundle<T, kCount> left[kInFlight];
+        Bundle<T, kCount> right[kInFlight];
         SPARSE_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
           const bool is_own = kCount > 1 || k < depths[n];
-          left[n] = is_own ? load_pack<kCount>(x_rows[n] + k * x_stride) : Pack<T, kCount>{};
-          right[n] = is_own ? load_pack<kCount>(y_rows[n] + k * y_stride) : Pack<T, kCount>{};
+          left[n] = is_own ? load_bundle<kCount>(x_rows[n] + k * x_stride) : Bundle<T, kCount>{};
+          right[n] = is_own ? load_bundle<kCount>(y_rows[n] + k * y_stride) : Bundle<T, kCount>{};
         }
         SPARSE_UNROLL
         for (int j = 0; j < kInFlight * kCount; ++j) {
@@ -119,13 +119,13 @@ void sample(Stream stream, const SddmmTask& task) {
   constexpr int kVector = kIsTuned<T> ? kPerVector<T> : 1;
   const int64_t results = task.copies * task.pattern.nse * task.block_rows * task.block_columns;
   const Sample<T> dots(task, 1, 1, ceil_div(results, kWarp));
-  const bool has_vectors = !task.groups && dots.splits.value() == 1 &&
+  const bool has_vectors = !task.experts && dots.splits.value() == 1 &&
                            has_vector_rows<T>(task.x, task.depth) &&
                            has_vector_rows<T>(task.y_transposed, task.depth);
   const int group_size =
-      larger(group_size_for(ceil_div(task.depth, 2 * (has_vectors   ? kVector
-                                                      : task.groups ? task.pattern.matrices
-                                                                    : 1))),
+      larger(group_size_for(ceil_div(task.depth, 2 * (has_vectors    ? kVector
+                                                      : task.experts ? task.pattern.matrices
+                                                                     : 1))),
              kInFlight);
   sample_in_splits(stream, dots, [&](const Sample<T>& s) {
     launch(one_group_each(stream, ceil_div(s.patches, group_size), group_size, sizeof(StagedRows)),

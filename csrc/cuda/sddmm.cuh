@@ -49,7 +49,7 @@ struct Sample : SddmmTask {
 
   // What a line's sums take of the depth. A split starts on a whole panel.
   __device__ Range depth_of(int64_t copy, int64_t line) const {
-    const Range all = groups ? groups[lines.divide(line)] : Range{0, depth};
+    const Range all = experts ? experts[lines.divide(line)] : Range{0, depth};
     const int64_t each = (splits.divide(all.size()) + 32) / 32 * 32;
     const int64_t begin = smaller(all.begin + splits.split(copy).remainder * each, all.end);
     return {begin, smaller(begin + each, all.end)};

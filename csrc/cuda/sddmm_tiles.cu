@@ -39,19 +39,19 @@ __device__ void store_strips(const Sample<T>& s, const Strip* strips, int count,
   }
   const auto filler = static_cast<T>(s.filler);
   const auto finish = [&](float sum, int) { return static_cast<T>(sum * s.scaled.factor); };
-  store_tile<Shape, false>(sums, finish, [&](int row, int column, Pack<T, kVector> pack) {
+  store_tile<Shape, false>(sums, finish, [&](int row, int column, Bundle<T, kVector> bundle) {
     if (column >= count * kFragment) {
       return;
     }
     const int64_t place = place_of(row, column);
     if (s.keep != nullptr) {
-      const auto kept = load_pack<kVector>(reinterpret_cast<const uint8_t*>(s.keep) + place);
+      const auto kept = load_bundle<kVector>(reinterpret_cast<const uint8_t*>(s.keep) + place);
       SPARSE_UNROLL
       for (int i = 0; i < kVector; ++i) {
-        pack.at[i] = kept.at[i] != 0 ? pack.at[i] : filler;
+        bundle.at[i] = kept.at[i] != 0 ? bundle.at[i] : filler;
       }
     }
-    store_pack(static_cast<T*>(s.out) + place, pack);
+    store_bundle(static_cast<T*>(s.out) + place, bundle);
   });
 }
 

@@ -6,10 +6,10 @@
 
 namespace sparse_ext::cuda {
 
-// A group may start anywhere in a vector.
+// An expert may start anywhere in a vector.
 template <class T>
 bool is_read_along_depth(const SddmmTask& task, const Matrices& operand) {
-  return !task.groups && has_vector_rows<T>(operand, task.depth);
+  return !task.experts && has_vector_rows<T>(operand, task.depth);
 }
 
 // For operands whose rows are a multiple of a vector in number.

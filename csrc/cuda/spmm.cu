@@ -17,16 +17,16 @@ template <int kTerms, class T, int kCount>
 __device__ void add_terms(const StagedTerm<T>* staged, const T* dense,
                           Accumulator<T> (&sums)[kCount], int count = kTerms) {
   StagedTerm<T> terms[kTerms];
-  Pack<T, kCount> packs[kTerms];
+  Bundle<T, kCount> bundles[kTerms];
   SPARSE_UNROLL
   for (int i = 0; i < kTerms; ++i) {
     terms[i] = staged[i];
-    packs[i] = i < count ? load_pack<kCount>(dense + terms[i].offset) : Pack<T, kCount>{};
+    bundles[i] = i < count ? load_bundle<kCount>(dense + terms[i].offset) : Bundle<T, kCount>{};
   }
   SPARSE_UNROLL
   for (int n = 0; n < kTerms * kCount; ++n) {
     sums[n % kCount] +=
-        terms[n / kCount].value * static_cast<Accumulator<T>>(packs[n / kCount].at[n % kCount]);
+        terms[n / kCount].value * static_cast<Accumulator<T>>(bundles[n / kCount].at[n % kCount]);
   }
 }
 
@@ -70,16 +70,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
           static_cast<int>(larger<int64_t>(smaller<int64_t>(group.size(), item.terms - first), 0));
     }
     if (column < item.columns) {
-      Pack<T, kCount> pack;
+      Bundle<T, kCount> bundle;
       SPARSE_UNROLL
       for (int k = 0; k < kCount; ++k) {
-        pack.at[k] = item.finished(sums[k]);
+        bundle.at[k] = item.finished(sums[k]);
         if (share.partial != nullptr) {
           share.partial[column + k] = sums[k];
         }
       }
       if (share.partial == nullptr) {
-        item.store(item.out + column * p.out.column_stride, column, pack);
+        item.store(item.out + column * p.out.column_stride, column, bundle);
       }
     }
   }

@@ -10,15 +10,15 @@ struct Line {
   int64_t batch;
   int64_t number;  // Within its matrix.
   Range entries;
-  int64_t group = 0;   // If there are groups,
+  int64_t expert = 0;  // If there are experts,
   int64_t window = 0;  // and which `item_columns` of the columns this is for.
 };
 
 // The task with its divisors.
 //
-// With groups, the batch runs through slots in place of matrices. A slot is one group's share of an
-// aligned window of columns, so loads are as they are without groups, and only stores are masked.
-// Group g's last slot is g plus the window of its end, which needs no table and no wait.
+// With experts, the batch runs through slots in place of matrices. A slot is one expert's share of
+// an aligned window of columns, so loads are as they are without experts, and only stores are
+// masked. Expert g's last slot is g plus the window of its end, which needs no table and no wait.
 template <class T>
 struct Product : SpmmTask {
   Scale<Accumulator<T>> scaled;
@@ -39,26 +39,26 @@ struct Product : SpmmTask {
         item_columns(width),
         lines(pattern.lines),
         per_term(block_columns),
-        across(groups ? 1 : ceil_div(columns, width)),
+        across(experts ? 1 : ceil_div(columns, width)),
         parts(ceil_div(block_rows, rows) * across.value()),
         window(width),
         slots(columns / width + pattern.matrices + 1),
-        items((groups ? matrix.count / pattern.matrices * slots.value() : matrix.count) *
+        items((experts ? matrix.count / pattern.matrices * slots.value() : matrix.count) *
               pattern.lines * parts.value()) {}
 
   // `index` counts through the whole batch. The result has no entries yet.
   __device__ Line place_at(int64_t index) const {
     const Division place = lines.split(index);
-    if (!groups) {
+    if (!experts) {
       return {place.quotient, place.remainder, {0, 0}};
     }
     const Division slot = slots.split(place.quotient);
-    const int64_t group = first_at_least(LastSlots{*this}, 0, pattern.matrices, slot.remainder);
-    return {slot.quotient * pattern.matrices + smaller(group, pattern.matrices - 1),
+    const int64_t expert = first_at_least(LastSlots{*this}, 0, pattern.matrices, slot.remainder);
+    return {slot.quotient * pattern.matrices + smaller(expert, pattern.matrices - 1),
             place.remainder,
             {0, 0},
-            group,
-            slot.remainder - group};
+            expert,
+            slot.remainder - expert};
   }
 
   __device__ Line line_at(int64_t index) const {
@@ -69,8 +69,8 @@ struct Product : SpmmTask {
     return line;
   }
 
-  // The columns after the last group have none.
-  __device__ bool has_matrix(const Line& line) const { return line.group < pattern.matrices; }
+  // The columns after the last expert have none.
+  __device__ bool has_matrix(const Line& line) const { return line.expert < pattern.matrices; }
 
   __device__ int64_t stacked_line(const Line& line) const {
     return matrix(line.batch) * pattern.lines + line.number;
@@ -79,15 +79,15 @@ struct Product : SpmmTask {
  private:
   struct LastSlots {
     const Product& p;
-    SPARSE_HD int64_t operator[](int64_t group) const {
-      return p.window.divide(p.groups[group].end) + group;
+    SPARSE_HD int64_t operator[](int64_t expert) const {
+      return p.window.divide(p.experts[expert].end) + expert;
     }
   };
 };
 
 // Of one matrix, on average.
 inline int64_t columns_each(const SpmmTask& task) {
-  return task.groups ? ceil_div(task.columns, task.pattern.matrices) : task.columns;
+  return task.experts ? ceil_div(task.columns, task.pattern.matrices) : task.columns;
 }
 
 // One stored element of a row.
@@ -108,8 +108,8 @@ class Item {
     terms = line.entries.size() * p.block_columns;
     rows = static_cast<int>(smaller<int64_t>(p.item_rows, p.block_rows - row));
     columns = static_cast<int>(smaller<int64_t>(p.item_columns, p.columns - column));
-    if (p.groups) {
-      const Range own = p.groups[line.group];
+    if (p.experts) {
+      const Range own = p.experts[line.expert];
       first_column = static_cast<int>(larger<int64_t>(own.begin - column, 0));
       columns = static_cast<int>(smaller<int64_t>(columns, own.end - column));
       if (columns <= first_column) {
@@ -152,17 +152,17 @@ class Item {
     return column >= first_column && column + count <= columns;
   }
 
-  // Those that it owns of a pack along a row.
+  // Those that it owns of a bundle along a row.
   template <int kCount>
-  __device__ void store(T* first, int column, const Pack<T, kCount>& pack,
+  __device__ void store(T* first, int column, const Bundle<T, kCount>& bundle,
                         bool is_aligned = true) const {
     if (is_aligned && owns(column, kCount)) {
-      return store_pack(first, pack);
+      return store_bundle(first, bundle);
     }
     SPARSE_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if (owns(column + i)) {
-        first[i * p_.out.column_stride] = pack.at[i];
+        first[i * p_.out.column_stride] = bundle.at[i];
       }
     }
   }

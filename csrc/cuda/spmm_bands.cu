@@ -93,7 +93,7 @@ __device__ void add_slices(const Product<T>& p, const Item<T>& item, int first, 
   const auto load = [&](int step, unsigned stage) {
     const int slice = step * kSlices + own_slice;
     const unsigned stored = table.stored[slice] >> own_square;
-    const auto starts = load_pack<kOwnSquares>(&table.starts[slice][own_square]);
+    const auto starts = load_bundle<kOwnSquares>(&table.starts[slice][own_square]);
     SPARSE_UNROLL
     for (int i = 0; i < kOwnSquares; ++i) {
       if ((stored >> i & 1) != 0) {
@@ -109,7 +109,7 @@ __device__ void add_slices(const Product<T>& p, const Item<T>& item, int first, 
   run_stages<Shape::kStages, Shape::kStageBytes>(
       (count + 1) / kSlices, load, [&](int step, const char* stage) {
         sums.template add_stored<A, B>(stage, stage + kRight,
-                                       load_pack<kSlices>(&table.stored[step * kSlices]));
+                                       load_bundle<kSlices>(&table.stored[step * kSlices]));
       });
 }
 

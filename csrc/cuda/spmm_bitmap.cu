@@ -169,7 +169,7 @@ __device__ void add_rows(const Product<T>& p, const Item<T>& item, const MarkedL
           reinterpret_cast<const unsigned*>(stage + (of_reads ^ half * kChunkBytes));
       SPARSE_UNROLL
       for (int j = 0; j < Shape::kColumns / 8; ++j) {
-        const auto b = load_pack<4>(right + j * 8 * Shape::kColumnBytes / sizeof(unsigned));
+        const auto b = load_bundle<4>(right + j * 8 * Shape::kColumnBytes / sizeof(unsigned));
         SPARSE_UNROLL
         for (int n = 0; n < Left::kOwnRows; ++n) {
           const int quarter = n / (Left::kOwnRows / 2);
@@ -227,26 +227,26 @@ __device__ void store_rows(const Product<T>& p, const Item<T>& item, const Marke
     SPARSE_UNROLL
     for (int m = 0; m < Shape::kDeep * 2; ++m) {
       const auto four =
-          load_pack<4>(staged + m / 2 * kTeamSums + column * Shape::kPitch + row + m % 2 * 4);
+          load_bundle<4>(staged + m / 2 * kTeamSums + column * Shape::kPitch + row + m % 2 * 4);
       SPARSE_UNROLL
       for (int k = 0; k < 4; ++k) {
         totals[m % 2 * 4 + k] += four.at[k];
       }
     }
     T* out = item.out + row * p.out.row_stride + column * p.out.column_stride;
-    Pack<T, kRun> pack;
+    Bundle<T, kRun> bundle;
     unsigned doubtful = 0;
     SPARSE_UNROLL
     for (int k = 0; k < kRun; ++k) {
       const bool is_there = row + k < rows;
-      pack.at[k] = item.finished(totals[k], is_there ? row + k : 0);
+      bundle.at[k] = item.finished(totals[k], is_there ? row + k : 0);
       doubtful |= is_there && std::isnan(totals[k]) ? 1U << k : 0;
       if (is_there && !has_vectors) {
-        out[k * p.out.row_stride] = pack.at[k];
+        out[k * p.out.row_stride] = bundle.at[k];
       }
     }
     if (has_vectors) {
-      store_pack(out, pack);
+      store_bundle(out, bundle);
     }
     for (; doubtful != 0; doubtful &= doubtful - 1) {
       const int k = __ffs(static_cast<int>(doubtful)) - 1;

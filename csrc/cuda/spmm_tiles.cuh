@@ -32,12 +32,12 @@ __device__ void store_rows(const Product<T>& p, const Item<T>& item, Orders orde
                            const typename Shape::Sums& sums, const Finish& finish) {
   const auto store = [&](auto is_down_columns) {
     store_tile<Shape, decltype(is_down_columns)::value>(
-        sums, finish, [&](int row, int column, const Pack<T, kPerVector<T>>& pack) {
+        sums, finish, [&](int row, int column, const Bundle<T, kPerVector<T>>& bundle) {
           T* first = item.out + row * p.out.row_stride + column * p.out.column_stride;
           if (row < rows && !is_down_columns) {
-            item.store(first, column, pack, orders.out_has_vectors);
+            item.store(first, column, bundle, orders.out_has_vectors);
           } else if (row < rows && item.owns(column)) {
-            store_pack(first, pack);
+            store_bundle(first, bundle);
           }
         });
   };

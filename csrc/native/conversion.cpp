@@ -11,15 +11,15 @@ using OptionalTensor = std::optional<Tensor>;
 Tensor to_sparse(const char* name, const Tensor& x, const Request& request, OptionalInt nse) {
   const OperatorName scope(name);
   if (!is_sparse(x)) {
-    return packed(from_strided(x, request, /*pads=*/true, nse), {});
+    return to_torch(from_strided(x, request, /*pads=*/true, nse), {});
   }
-  const Sparse input = unpacked("x", x, Order::Any);
-  return packed(padded(converted(input, request), nse, request.index_dtype), input);
+  const Sparse input = from_torch("x", x, Order::Any);
+  return to_torch(padded(converted(input, request), nse, request.index_dtype), input);
 }
 
 Tensor ragged_to_torch(const Sparse& input, Layout layout, OptionalSizes blocksize,
                        OptionalInt dense_dim, OptionalInt nse, OptionalDtype index_dtype) {
-  return packed(
+  return to_torch(
       padded(converted(input, {layout, blocksize, dense_dim, index_dtype}), nse, index_dtype),
       input);
 }
@@ -37,7 +37,7 @@ RaggedResult tensor_to_ragged(const Tensor& x, Layout layout, OptionalSizes bloc
                               OptionalDtype index_dtype) {
   const OperatorName scope("to_ragged");
   if (is_sparse(x)) {
-    const Sparse input = unpacked("x", x, Order::Any);
+    const Sparse input = from_torch("x", x, Order::Any);
     return to_python(
         unshared(sparse_to_ragged(input, layout, blocksize, dense_dim, mask, index_dtype), input),
         x.sym_sizes());
@@ -128,7 +128,7 @@ Tensor to_sparse_coo(const Tensor& x, OptionalInt dense_dim) {
 
 Tensor to_dense(const Tensor& s) {
   const OperatorName scope("to_dense");
-  return to_strided(unpacked("s", s, Order::Any));
+  return to_strided(from_torch("s", s, Order::Any));
 }
 
 Tensor from_triplets(const Tensor& values, at::TensorList indices, IntArrayRef size,
@@ -137,7 +137,7 @@ Tensor from_triplets(const Tensor& values, at::TensorList indices, IntArrayRef s
   const Sparse input = triplets(values, indices, symbolic(size));
   const Request request{layout.value_or(Layout::Sparse), blocksize};
   const bool keeps_order = request.layout == Layout::Sparse && !blocksize;
-  return packed(keeps_order ? rearranged(input, input.format) : converted(input, request), input);
+  return to_torch(keeps_order ? rearranged(input, input.format) : converted(input, request), input);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {

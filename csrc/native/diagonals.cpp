@@ -103,7 +103,7 @@ Tensor triu(const Tensor& s, int64_t diagonal) {
 
 Tensor diag(const Tensor& v) {
   const OperatorName scope("diag");
-  return packed(diagonal_matrices(v), Sparse{v});
+  return to_torch(diagonal_matrices(v), Sparse{v});
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {

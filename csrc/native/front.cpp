@@ -69,7 +69,7 @@ std::vector<Sparse> operands(const char* argument, at::TensorList arrays, IntArr
     const int64_t rank = code == 0 || shapes.empty() ? -1 : concrete(shapes[0]);
     SPARSE_CHECK(arrays.size() >= count && (code == 0 || (rank >= 0 && rank < std::ssize(shapes))),
                  "expected arrays and shapes for ", layouts.size(), " matrices");
-    inputs.push_back(code == 0 ? unpacked(argument, arrays[0], order)
+    inputs.push_back(code == 0 ? from_torch(argument, arrays[0], order)
                                : ragged(arrays[0], arrays[1], arrays[2], shapes.slice(1, rank),
                                         SymFormat::decode({code, 1, 1, 1, 0, 0, 0}).layout));
     arrays = arrays.slice(count);

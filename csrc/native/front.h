@@ -86,9 +86,6 @@ void define_for_several(torch::Library& m, const char* name, std::string_view ar
   define(m, ragged_schema<Result>(name, first, arguments), run, {at::Tag::pt2_compliant_tag});
 }
 
-inline Tensor to_torch(const Sparse& result, const Sparse& input) {
-  return packed(result, input);
-}
 inline Tensor to_torch(Tensor result, const Sparse&) {
   return result;
 }
@@ -99,7 +96,7 @@ template <class Function, class... Arguments>
 Tensor on_torch_tensor(const char* name, const char* argument, const Tensor& tensor,
                        Function function, const Arguments&... arguments) {
   const OperatorName scope(name);
-  const Sparse input = unpacked(argument, tensor);
+  const Sparse input = from_torch(argument, tensor);
   return to_torch(function(input, arguments...), input);
 }
 
@@ -112,7 +109,7 @@ Tensor on_torch_tensors(const char* name, const char* argument, at::TensorList t
   for (const Sparse& input : inputs) {
     result = unshared(std::move(result), input);
   }
-  return packed(result, {});
+  return to_torch(result, {});
 }
 
 }  // namespace sparse_ext

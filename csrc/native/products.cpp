@@ -128,8 +128,8 @@ Tensor matmul(const Tensor& a, const Tensor& b, std::string_view reduce) {
   if (is_sparse(a) && is_sparse(b)) {
     return on_torch_tensors("matmul", "a and b", {a, b}, watching({a, b}, sparse_product));
   }
-  Tensor result = is_sparse(a) ? multiplied_and_reduced(unpacked("a", a), b, true, reduce)
-                               : multiplied_and_reduced(unpacked("b", b), a, false, reduce);
+  Tensor result = is_sparse(a) ? multiplied_and_reduced(from_torch("a", a), b, true, reduce)
+                               : multiplied_and_reduced(from_torch("b", b), a, false, reduce);
   watch_values(result, is_sparse(a) ? a : b);
   return result;
 }

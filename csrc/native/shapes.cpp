@@ -85,7 +85,7 @@ Sparse reshaped(const Sparse& input, SymIntArrayRef requested_shape, std::option
 
 Tensor reshaped_to_coo(const Sparse& input, SymIntArrayRef shape, OptionalSizes blocksize,
                        OptionalInt dense_dim) {
-  return packed(reshaped(input, shape, Layout::Sparse, blocksize, dense_dim), input);
+  return to_torch(reshaped(input, shape, Layout::Sparse, blocksize, dense_dim), input);
 }
 
 Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {

@@ -165,7 +165,7 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
       m, "sparse_matmul", "", +[](Inputs inputs) -> Array {
         const Sparse result = sparse_product(inputs);
         const bool has_a_vector = inputs[0].format.dim() == 1 || inputs[1].format.dim() == 1;
-        return has_a_vector ? Array(packed(result, {})) : Array(result);
+        return has_a_vector ? Array(to_torch(result, {})) : Array(result);
       });
 }
 

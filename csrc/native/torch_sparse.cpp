@@ -10,27 +10,28 @@ namespace {
 
 using internals::alias;
 
-constexpr const char* kPack = "SparsePackBackward";
+constexpr const char* kBuildStep = "SparseBuildBackward";
 
 // What we know of one of torch's sparse tensors.
-struct TensorNote final : internals::Note {
+struct TensorRecord final : internals::Attachment {
   internals::VersionWatch made;  // If by us, and so sorted.
 
-  // The step that unpacks it. All uses share one, so that their gradients add up while they are
-  // strided: torch's sum of two CSR tensors leaks memory, and fails beyond 32-bit sizes.
-  struct Unpacking {
+  // The step that reads its values. All uses share one, so that their gradients add up while they
+  // are strided: torch's sum of two CSR tensors leaks memory, and fails beyond 32-bit sizes.
+  struct Reading {
     internals::VersionWatch version;
     bool is_coalesced;
     internals::StepWatch step;
   };
   std::mutex mutex;
-  std::optional<Unpacking> unpacking;
+  std::optional<Reading> reading;
 };
 
-std::shared_ptr<TensorNote> note_of(const Tensor& tensor) {
-  const auto make = [] { return std::make_shared<TensorNote>(); };
-  const auto note = std::dynamic_pointer_cast<TensorNote>(internals::note_on(tensor, make));
-  return note != nullptr ? note : make();
+std::shared_ptr<TensorRecord> record_of(const Tensor& tensor) {
+  const auto make = [] { return std::make_shared<TensorRecord>(); };
+  const auto record =
+      std::dynamic_pointer_cast<TensorRecord>(internals::attachment_of(tensor, make));
+  return record != nullptr ? record : make();
 }
 
 Sparse coo_arrays(const Tensor& tensor) {
@@ -73,8 +74,8 @@ Sparse compressed_arrays(const Tensor& tensor) {
                 {call::stack_offsets(indices[0], format.encode(), nse), flat(plain)},
                 format,
                 nse};
-  if (const auto owner = internals::note_on(plain)) {
-    internals::note_on(sparse.indices[1], [&] { return owner; });
+  if (const auto owner = internals::attachment_of(plain)) {
+    internals::attachment_of(sparse.indices[1], [&] { return owner; });
   }
   return sparse;
 }
@@ -96,7 +97,7 @@ Tensor assemble(const Sparse& sparse) {
   Tensor result =
       internals::sparse_tensor(arrays, concrete(format.shape), format.layout, sparse.values);
   if (!format.is_coo()) {
-    note_of(result)->made = internals::VersionWatch(result);
+    record_of(result)->made = internals::VersionWatch(result);
   }
   return result;
 }
@@ -116,11 +117,11 @@ bool has_one_pattern(const Sparse& a, const Sparse& b, Equal equal) {
 }
 
 // The gradient of a sparse tensor may come in any layout, with any pattern.
-Gradients pack_vjp(const Tensor& given, const Saved& saved) {
+Gradients build_vjp(const Tensor& given, const Saved& saved) {
   if (!is_sparse(given)) {
     return {call::gather_dense(given, saved.indices, format_of(saved).encode())};
   }
-  const Sparse grad = unpacked("the gradient", given, Order::Any);
+  const Sparse grad = from_torch("the gradient", given, Order::Any);
   const Sparse pattern = saved_pattern(saved, {});
   const auto is_same_memory = [](const Tensor& x, const Tensor& y) {
     return x.const_data_ptr() == y.const_data_ptr() && x.strides() == y.strides();
@@ -153,7 +154,7 @@ bool add_to_csr_leaf(const Sparse& grad, const internals::Receiver& receiver) {
 
 // If we made the tensor, its gradient goes straight to the values that it was made of, the second
 // input: that needs no sparse tensor, and strided gradients always add up.
-Gradients unpack_vjp(const Tensor& values, const Saved& saved) {
+Gradients read_vjp(const Tensor& values, const Saved& saved) {
   const internals::Receiver receiver = internals::receiver();
   if (saved.constants[1].toBool() && !receiver.is_observed) {
     return {{}, values};
@@ -174,25 +175,25 @@ Gradients unpack_vjp(const Tensor& values, const Saved& saved) {
   if (!grad.format.is_coo() && !stays_csr) {
     grad = converted(grad, {.layout = Layout::Sparse});
   }
-  return {packed(unshared(grad, given), {}), {}};
+  return {to_torch(unshared(grad, given), {}), {}};
 }
 
 Tensor no_tangent(TensorList, TensorList) {
   SPARSE_CHECK(false, "a torch sparse tensor cannot hold a tangent; use a RaggedSparse");
 }
 
-void record_unpacking(const Tensor& tensor, const Sparse& sparse) {
-  const auto note = note_of(tensor);
-  const std::lock_guard lock(note->mutex);
-  auto& last = note->unpacking;
+void record_reading(const Tensor& tensor, const Sparse& sparse) {
+  const auto record = record_of(tensor);
+  const std::lock_guard lock(record->mutex);
+  auto& last = record->reading;
   if (last && last->version.is_unchanged() && last->is_coalesced == sparse.format.coalesced &&
       last->step.attach(sparse.values, tensor)) {
     return;
   }
-  const Tensor origin = internals::input_of_step(tensor, kPack, sparse.values);
+  const Tensor origin = internals::input_of_step(tensor, kBuildStep, sparse.values);
   const auto backward = [&] {
-    return Backward{"SparseUnpackBackward",
-                    unpack_vjp,
+    return Backward{"SparseReadBackward",
+                    read_vjp,
                     {},
                     sparse.indices,
                     {SymIntArrayRef(sparse.format.encode()), origin.defined()},
@@ -213,7 +214,7 @@ bool shares_memory(const Tensor& array, const Sparse& input) {
 
 }  // namespace
 
-Sparse unpacked(const char* argument, const Tensor& given, Order order) {
+Sparse from_torch(const char* argument, const Tensor& given, Order order) {
   SPARSE_CHECK(given.defined(), "expected ", argument, " to be a sparse tensor, got None");
   SPARSE_CHECK(is_sparse(given), "expected ", argument, " to be a sparse tensor, got layout ",
                given.layout());
@@ -225,12 +226,12 @@ Sparse unpacked(const char* argument, const Tensor& given, Order order) {
   Sparse sparse = tensor.is_sparse() ? coo_arrays(tensor) : compressed_arrays(tensor);
   sparse.check();
   if (order == Order::Any && !sparse.format.is_coo() && !tensor.is_meta() &&
-      !note_of(tensor)->made.is_unchanged()) {
+      !record_of(tensor)->made.is_unchanged()) {
     sparse.format.coalesced = ops::is_confirmed_sorted(sparse.indices, sparse.format.encode());
     sparse.largest = sparse.format.coalesced ? sparse.largest : std::nullopt;
   }
   if (internals::has_derivative(tensor)) {
-    record_unpacking(tensor, sparse);
+    record_reading(tensor, sparse);
   }
   return sparse;
 }
@@ -246,7 +247,7 @@ Sparse unshared(Sparse result, const Sparse& input) {
   return result;
 }
 
-Tensor packed(const Sparse& result, const Sparse& input) {
+Tensor to_torch(const Sparse& result, const Sparse& input) {
   SPARSE_CHECK(
       !internals::is_transformed(result.values),
       "a torch sparse tensor cannot be the result under vmap, forward mode or torch.func's "
@@ -259,7 +260,8 @@ Tensor packed(const Sparse& result, const Sparse& input) {
   const Sparse even = unshared(padded(constant), shares_values ? input.with_values({}) : input);
   Tensor tensor = assemble(even);
   const auto backward = [&] {
-    return Backward{kPack, pack_vjp, {}, even.indices, {SymIntArrayRef(even.format.encode())}};
+    return Backward{
+        kBuildStep, build_vjp, {}, even.indices, {SymIntArrayRef(even.format.encode())}};
   };
   differentiate(tensor, even.values, backward, no_tangent);
   return tensor;

@@ -17,7 +17,7 @@ enum class Order {
 };
 
 // Shares the tensor's memory where it can.
-Sparse unpacked(const char* argument, const Tensor& tensor, Order order = Order::Sorted);
+Sparse from_torch(const char* argument, const Tensor& tensor, Order order = Order::Sorted);
 
 // With copies of the arrays that it shares with `input`. torch's in-place operators rewrite a
 // sparse tensor's arrays, which would scramble another tensor that has some of them.
@@ -25,7 +25,7 @@ Sparse unshared(Sparse result, const Sparse& input);
 
 // Pads the matrices to one NSE. Of the arrays of `input`, the result shares at most the values,
 // from COO to COO: there torch's operators either scale them or replace them.
-Tensor packed(const Sparse& result, const Sparse& input);
+Tensor to_torch(const Sparse& result, const Sparse& input);
 
 // Makes `result`'s backward fail if the values of `sparse` change first, through it or through the
 // strided tensor that it was built from. torch gives the two separate version counters.

@@ -152,7 +152,9 @@ Tensor product_at(const Tensor& x, const Tensor& y, TensorList indices, SymInt w
 // for.
 std::tuple<Tensor, Tensor, Tensor> extremes(const Tensor& values, const Tensor& dense,
                                             TensorList indices, bool smallest, bool with_winners);
-// Given two of the three, the third: the sums of their products at the winners.
+// The derivatives of `extremes`. With its winners fixed, rows = values @ dense is bilinear, so any
+// two of `values` (nse), `dense` (width, columns) and `rows` (lines, columns) give an array shaped
+// like the one left out: their products, summed over the terms that won. O(nse * columns).
 Tensor at_winners(const OptionalTensor& values, const OptionalTensor& dense,
                   const OptionalTensor& rows, const Tensor& winners, TensorList indices,
                   SymInt width);

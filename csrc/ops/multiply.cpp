@@ -62,7 +62,7 @@ class Multiplication {
                   .scale = scale,
                   .allows_tf32 = device_.allows_tf32(element),
                   .bias = bias_.defined() ? bias_.const_data_ptr() : nullptr,
-                  .groups = {data_of<int64_t>(bounds_)}};
+                  .experts = {data_of<int64_t>(bounds_)}};
     if (!multiply_with_no_transpose(task)) {
       multiply_by_lines(task);
     }
@@ -74,11 +74,11 @@ class Multiplication {
  private:
   void multiply_by_lines(SpmmTask& task) {
     const bool is_mostly_unread =
-        !task.groups && ColumnOperand::is_mostly_unread(dense_, format_, pattern_.nse());
+        !task.experts && ColumnOperand::is_mostly_unread(dense_, format_, pattern_.nse());
     const bool gathers =
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
     // With one column, a separate pass over the indices would be a third of the time.
-    const bool needs_a_pass = out_.size(-1) > 1 || task.groups || is_packed();
+    const bool needs_a_pass = out_.size(-1) > 1 || task.experts || is_packed();
     // Packed indices were valid when they were packed. On a GPU, a pass that nobody remembers, as
     // under graph capture, would be two more launches at every call.
     const bool checks_as_it_reads =
@@ -88,7 +88,7 @@ class Multiplication {
     }
     const Regrouped regrouped =
         regrouping_.is_needed() ? regrouping_.apply(device_, pattern_) : Regrouped{};
-    aids_ = regrouping_.is_needed() ? regrouped.aids : pattern_.owner().aids();
+    cache_ = regrouping_.is_needed() ? regrouped.cache : pattern_.owner().cache();
     if (gathers || regrouped.lines.defined()) {
       pattern_.unpack();
       dense_ = ColumnOperand(dense_, format_).at_entries(device_, pattern_);
@@ -102,7 +102,7 @@ class Multiplication {
     } else {
       use_own_lines(task, gathers);
     }
-    if (!task.groups && (gathers || !is_mostly_unread)) {
+    if (!task.experts && (gathers || !is_mostly_unread)) {
       take_batch_as_columns();
     }
     if (!gathers && regrouping_.summed() == 1 && multiply_by_bitmap(task, regrouped.order)) {
@@ -133,8 +133,8 @@ class Multiplication {
         pattern_.unpack();
         task.pattern = pattern_.compressed();
       }
-      const bool may_keep = aids_ != nullptr && !is_packed();
-      bitmap = may_keep ? aids_->bitmap(device_, task.pattern) : bitmap;
+      const bool may_keep = cache_ != nullptr && !is_packed();
+      bitmap = may_keep ? cache_->bitmap(device_, task.pattern) : bitmap;
       bitmap = bitmap.defined() ? bitmap : bitmap_of(device_, task.pattern);
       task.bitmap = data_of<uint64_t>(bitmap);
     }
@@ -179,7 +179,7 @@ class Multiplication {
   // One vector against the layout. Its transpose would cost more to read than it saves.
   bool multiply_with_no_transpose(SpmmTask& task) {
     const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
-    if (shortcuts == nullptr || task.groups || !format_.is_column_major() ||
+    if (shortcuts == nullptr || task.experts || !format_.is_column_major() ||
         format_.block_rows * format_.block_columns > 1 || regrouping_.summed() > 1 ||
         task.element > Element::BFloat16 || dense_.is_neg() ||
         out_.numel() != format_.matrices() * format_.rows() ||
@@ -287,16 +287,17 @@ class Multiplication {
   // Gives the task what its kernel asks for. The result keeps that alive.
   std::array<Tensor, 2> provide_for(SpmmTask& task) const {
     const SpmmNeeds needs = device_.kernels().compute.spmm_needs(task);
-    if (aids_ != nullptr && needs.may_cut_lines) {
-      task.longest_line = aids_->longest_line(device_, task);
+    if (cache_ != nullptr && needs.may_cut_lines) {
+      task.longest_line = cache_->longest_line(device_, task);
     }
-    const bool has_aids = aids_ != nullptr && !is_packed() && task.check != Check::All &&
-                          task.pattern.plain.data == pattern_.compressed().plain.data;
-    const Tensor short_plain =
-        has_aids && needs.reads_short_plain ? aids_->short_plain(device_, task.pattern) : Tensor();
+    const bool has_cache = cache_ != nullptr && !is_packed() && task.check != Check::All &&
+                           task.pattern.plain.data == pattern_.compressed().plain.data;
+    const Tensor short_plain = has_cache && needs.reads_short_plain
+                                   ? cache_->short_plain(device_, task.pattern)
+                                   : Tensor();
     const Tensor bitmap =
-        has_aids && needs.bitmap_words > 0 ? aids_->bitmap(device_, task.pattern) : Tensor();
-    if (has_aids) {
+        has_cache && needs.bitmap_words > 0 ? cache_->bitmap(device_, task.pattern) : Tensor();
+    if (has_cache) {
       task.short_plain = data_of<uint16_t>(short_plain);
       task.bitmap = data_of<uint64_t>(bitmap);
     }
@@ -319,7 +320,7 @@ class Multiplication {
   // Tells the task where each item of the batch finds its matrices.
   void address(SpmmTask& task, const Tensor& operand, const Tensor& result) const {
     DimVector batch(out_.sizes().slice(0, rank_));
-    if (task.groups) {
+    if (task.experts) {
       batch.back() = format_.matrices();
     }
     Axes matrices;
@@ -351,8 +352,8 @@ class Multiplication {
   Tensor bias_;  // These two may be undefined.
   Tensor bounds_;
   Tensor out_;
-  std::array<Tensor, 2> indices_;  // Made for this call.
-  std::shared_ptr<Aids> aids_;     // For the task's offsets. May be null.
+  std::array<Tensor, 2> indices_;        // Made for this call.
+  std::shared_ptr<ProductCache> cache_;  // For the task's offsets. May be null.
 };
 
 }  // namespace
@@ -386,7 +387,7 @@ Tensor ops::multiply(const Tensor& values, at::TensorList indices, SymIntArrayRe
 
   const int64_t columns = dense.size(-1);
   const Tensor offs = offs_in(indices);
-  const Tensor bounds = group_bounds(device, offs, format, columns);
+  const Tensor bounds = expert_bounds(device, offs, format, columns);
   SPARSE_CHECK(!offs.defined() || (batch.back() == 1 && dense.size(-3) == 1),
                "expected one strided matrix for all of offs, got shape ", dense.sizes());
   const Tensor bias =

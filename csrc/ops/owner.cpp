@@ -27,7 +27,7 @@ bool PatternOwner::fits(at::TensorList indices) const {
 
 void PatternOwner::doubt() {
   valid_width_.reset();
-  aids_.reset();
+  cache_.reset();
   for (Kept& kept : kept_) {
     kept.is_certain = false;
   }
@@ -43,16 +43,18 @@ void PatternOwner::adopt(at::TensorList given, Origin origin) {
   }
   const auto [stream, has_graphs, is_capturing] = current_stream(indices[1].device());
   const bool are_ours = origin != Origin::Unknown && !is_capturing;
-  const auto owner = std::dynamic_pointer_cast<PatternOwner>(internals::note_on(indices[1], [&] {
-    return std::make_shared<PatternOwner>(are_ours ? at::TensorList(indices) : at::TensorList());
-  }));
+  const auto owner =
+      std::dynamic_pointer_cast<PatternOwner>(internals::attachment_of(indices[1], [&] {
+        return std::make_shared<PatternOwner>(are_ours ? at::TensorList(indices)
+                                                       : at::TensorList());
+      }));
   if (owner == nullptr) {
     return;
   }
   const std::lock_guard lock(owner->mutex_);
   if (!is_capturing && std::exchange(owner->stream_, stream) != stream) {
     owner->kept_.clear();
-    owner->aids_.reset();
+    owner->cache_.reset();
   }
   // Beside other arrays, which anyone may have made, ours are only checked as they are read.
   const bool is_own_pair =
@@ -71,7 +73,7 @@ void PatternOwner::adopt(at::TensorList given, Origin origin) {
 PatternOwner::Visit::Visit(const Device& device, at::TensorList indices) {
   // A CUDA graph is replayed on new contents of the same memory.
   if (!device.is_capturing()) {
-    owner_ = std::dynamic_pointer_cast<PatternOwner>(internals::note_on(indices[1]));
+    owner_ = std::dynamic_pointer_cast<PatternOwner>(internals::attachment_of(indices[1]));
   }
   if (owner_ == nullptr) {
     return;
@@ -101,15 +103,15 @@ void PatternOwner::Visit::note_valid(int64_t width) const {
   }
 }
 
-std::shared_ptr<Aids> PatternOwner::Visit::aids() const {
+std::shared_ptr<ProductCache> PatternOwner::Visit::cache() const {
   if (!may_keep_ || !is_certain_) {
     return nullptr;
   }
   const std::lock_guard lock(owner_->mutex_);
-  if (owner_->aids_ == nullptr) {
-    owner_->aids_ = std::make_shared<Aids>();
+  if (owner_->cache_ == nullptr) {
+    owner_->cache_ = std::make_shared<ProductCache>();
   }
-  return owner_->aids_;
+  return owner_->cache_;
 }
 
 Regrouped PatternOwner::Visit::regrouped(
@@ -132,7 +134,7 @@ Regrouped PatternOwner::Visit::regrouped(
     return found->regrouped;
   }
   Regrouped result = found && still_holds(found->regrouped) ? found->regrouped : compute();
-  result.aids = std::make_shared<Aids>();
+  result.cache = std::make_shared<ProductCache>();
   const std::lock_guard lock(owner_->mutex_);
   std::erase_if(owner_->kept_, has_key);
   if (owner_->kept_.size() == kMostKept) {

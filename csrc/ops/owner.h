@@ -1,6 +1,6 @@
 // The owner of what is derived from a compressed pattern: that it is valid, and its entries in
-// other orders. It is a note on the plain indices, so all that holds those shares it, and it dies
-// with them.
+// other orders. It is attached to the plain indices, so whatever holds those shares it, and it
+// is freed with them.
 //
 // Only eager calls give a pattern an owner: within a compiled graph, memory is reused without
 // notice.
@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "common/private_api.h"
-#include "ops/aids.h"
+#include "ops/product_cache.h"
 
 namespace sparse_ext {
 
@@ -19,10 +19,10 @@ struct Regrouped {
   Tensor plain;  // Undefined if there are `lines`.
   Tensor order;  // The original entry for each of these.
   Tensor lines;  // If most lines would be empty: each entry's line, and `offsets` are per entry.
-  std::shared_ptr<Aids> aids;  // If it is kept.
+  std::shared_ptr<ProductCache> cache;  // If it is kept.
 };
 
-class PatternOwner final : public internals::Note {
+class PatternOwner final : public internals::Attachment {
  public:
   enum class Origin {
     Unknown,
@@ -48,7 +48,7 @@ class PatternOwner final : public internals::Note {
     void note_valid(int64_t width) const;
 
     // Of the pattern as it is stored, or null.
-    std::shared_ptr<Aids> aids() const;
+    std::shared_ptr<ProductCache> cache() const;
 
     // `compute`'s result, now or kept under `key`. A kept one that the indices may have outgrown is
     // used only if `still_holds`.
@@ -99,7 +99,7 @@ class PatternOwner final : public internals::Note {
   Stream stream_ = nullptr;  // Of the last eager call.
   std::optional<int64_t> valid_width_;
   std::vector<Kept> kept_;
-  std::shared_ptr<Aids> aids_;
+  std::shared_ptr<ProductCache> cache_;
 };
 
 }  // namespace sparse_ext

@@ -16,8 +16,8 @@ void check_range_of(ScalarType dtype, int64_t width, int64_t nse);
 Tensor index_vector(const Device& device, const char* argument, const Tensor& vector);
 Tensor int64_vector(const Device& device, const char* argument, const Tensor& vector);
 
-inline IndexArray index_array(const Tensor& packed) {
-  return {const_cast<void*>(packed.const_data_ptr()), packed.scalar_type() == at::kLong};
+inline IndexArray index_array(const Tensor& index) {
+  return {const_cast<void*>(index.const_data_ptr()), index.scalar_type() == at::kLong};
 }
 
 // A view of a foreign buffer may split its elements across words. This copies such a one.

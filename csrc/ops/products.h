@@ -38,9 +38,9 @@ inline Constant constant_of(const char* argument, const at::Scalar& scalar, Scal
   return {value.real(), 0, static_cast<int64_t>(value.real())};
 }
 
-// Groups::bounds, or undefined without `offs`.
-inline Tensor group_bounds(const Device& device, const Tensor& offs, const Format& format,
-                           int64_t tokens) {
+// ExpertTokens::bounds, or undefined without `offs`.
+inline Tensor expert_bounds(const Device& device, const Tensor& offs, const Format& format,
+                            int64_t tokens) {
   if (!offs.defined()) {
     return {};
   }
@@ -51,7 +51,7 @@ inline Tensor group_bounds(const Device& device, const Tensor& offs, const Forma
                ", got shape ", offs.sizes());
   const Tensor ends = contiguous(offs);
   Tensor bounds = device.empty({offs.size(0) + 2});
-  device.run(device.kernels().patterns.write_group_bounds, index_array(ends), offs.size(0), tokens,
+  device.run(device.kernels().patterns.write_expert_bounds, index_array(ends), offs.size(0), tokens,
              bounds.mutable_data_ptr<int64_t>());
   return bounds;
 }

@@ -54,7 +54,7 @@ class Sampling {
     task.x = matrices_of(left_, batch);
     task.y_transposed = matrices_of(right_, batch);
     task.depth = left_.size(-1);
-    task.groups = {data_of<int64_t>(bounds_)};
+    task.experts = {data_of<int64_t>(bounds_)};
     task.out = out.mutable_data_ptr();
     device_.run(device_.kernels().compute.sddmm, task);
     return out.scalar_type() == dtype ? out : out.to(dtype);
@@ -154,7 +154,7 @@ Tensor ops::sample(const Tensor& x, const Tensor& y, at::TensorList indices, Sym
                  .scale = constant_of("scale", scale, x.scalar_type()),
                  .fill = constant_of("fill", fill, x.scalar_type()),
                  .allows_tf32 = device.allows_tf32(element_of(x.scalar_type()))};
-  const Tensor bounds = group_bounds(device, offs_in(indices), format, x.size(-1));
+  const Tensor bounds = expert_bounds(device, offs_in(indices), format, x.size(-1));
   SPARSE_CHECK(!bounds.defined() || (x.size(-3) == 1 && y.size(-3) == 1 && !keep),
                "expected one x, one y and no keep with offs, got shapes ", x.sizes(), " and ",
                y.sizes());

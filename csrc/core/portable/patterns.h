@@ -171,8 +171,8 @@ void pad_plain(Stream stream, const Compressed& in, const Compressed& out, int64
 }
 
 template <class Exec>
-void write_group_bounds(Stream stream, IndexArray ends, int64_t count, int64_t total,
-                        int64_t* bounds) {
+void write_expert_bounds(Stream stream, IndexArray ends, int64_t count, int64_t total,
+                         int64_t* bounds) {
   Exec::for_each(
       stream, count + 2, SPARSE_LAMBDA(int64_t i) {
         const auto bound = [&](int64_t j) { return j <= 0 ? 0 : j > count ? total : ends[j - 1]; };
@@ -187,7 +187,7 @@ template <class Exec>
 PatternKernels pattern_kernels() {
   return {check_compressed<Exec>, check_coordinates<Exec>, /*check_transpose=*/nullptr,
           stack_offsets<Exec>,    split_offsets<Exec>,     measure<Exec>,
-          write_offsets<Exec>,    pad_plain<Exec>,         write_group_bounds<Exec>};
+          write_offsets<Exec>,    pad_plain<Exec>,         write_expert_bounds<Exec>};
 }
 
 }  // namespace sparse_ext::portable

@@ -33,16 +33,16 @@ Matrices one_of(const Matrices& all, int64_t item, int64_t element, int64_t byte
           all.column_stride};
 }
 
-// The group past the last matrix has none.
-Range entries_of(const Compressed& all, int64_t group) {
-  return group < all.matrices ? all.checked_entries(group * all.lines, (group + 1) * all.lines)
-                              : Range{0, 0};
+// The expert past the last matrix has none.
+Range entries_of(const Compressed& all, int64_t expert) {
+  return expert < all.matrices ? all.checked_entries(expert * all.lines, (expert + 1) * all.lines)
+                               : Range{0, 0};
 }
 
-// A group's matrix as a pattern of its own.
+// A expert's matrix as a pattern of its own.
 struct OneMatrix {
-  OneMatrix(const Compressed& all, int64_t group)
-      : offsets(all.lines + 1), entries(entries_of(all, group)) {
+  OneMatrix(const Compressed& all, int64_t expert)
+      : offsets(all.lines + 1), entries(entries_of(all, expert)) {
     pattern = {{offsets.data(), all.offsets.wide},
                from_entry(all.plain, entries.begin),
                1,
@@ -50,7 +50,7 @@ struct OneMatrix {
                all.width,
                entries.size()};
     for (int64_t line = 0; line <= all.lines; ++line) {
-      const int64_t offset = group < all.matrices ? all.offsets[group * all.lines + line] : 0;
+      const int64_t offset = expert < all.matrices ? all.offsets[expert * all.lines + line] : 0;
       pattern.offsets.set(line, std::clamp(offset, entries.begin, entries.end) - entries.begin);
     }
   }
@@ -60,50 +60,50 @@ struct OneMatrix {
   Compressed pattern;
 };
 
-// Calls f(copy, group) for each of the first `groups`. One that is much of the work has all threads
-// to itself. The others get a thread each, the largest first.
+// Calls f(copy, expert) for each of the first `experts`. One that is much of the work has all
+// threads to itself. The others get a thread each, the largest first.
 template <class Task, class F>
-void for_each_group(const Task& task, int64_t copies, int64_t groups, const F& f) {
-  std::vector<double> costs(groups);
-  for (int64_t group = 0; group < groups; ++group) {
-    const auto tokens = static_cast<double>(task.groups[group].size());
+void for_each_expert(const Task& task, int64_t copies, int64_t experts, const F& f) {
+  std::vector<double> costs(experts);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    const auto tokens = static_cast<double>(task.experts[expert].size());
     const auto elements = static_cast<double>(
-        (entries_of(task.pattern, group).size() * task.block_columns + task.pattern.lines) *
+        (entries_of(task.pattern, expert).size() * task.block_columns + task.pattern.lines) *
         task.block_rows);
-    costs[group] = elements * (tokens > 0 ? 0.3 + tokens / 16 : 0.01);
+    costs[expert] = elements * (tokens > 0 ? 0.3 + tokens / 16 : 0.01);
   }
-  std::vector<int64_t> order(groups);
+  std::vector<int64_t> order(experts);
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return costs[a] > costs[b]; });
   const auto run = [&](int64_t i) { f(i % copies, order[i / copies]); };
   double left = std::accumulate(costs.begin(), costs.end(), 0.0) * static_cast<double>(copies);
   int64_t next = 0;
-  for (; next < copies * groups && costs[order[next / copies]] * 2 * threads_for(left) > left;
+  for (; next < copies * experts && costs[order[next / copies]] * 2 * threads_for(left) > left;
        ++next) {
     run(next);
     left -= costs[order[next / copies]];
   }
-  parallel_tasks(copies * groups - next, left, [&](int64_t i) { run(next + i); });
+  parallel_tasks(copies * experts - next, left, [&](int64_t i) { run(next + i); });
 }
 
 }  // namespace
 
-void multiply_groups(const SpmmTask& task) {
+void multiply_experts(const SpmmTask& task) {
   const Compressed& all = task.pattern;
   const int64_t bytes = bytes_of(task.element);
   const int64_t copies = task.matrix.count / all.matrices;
-  for_each_group(task, copies, all.matrices + 1, [&](int64_t copy, int64_t group) {
-    const Range tokens = task.groups[group];
+  for_each_expert(task, copies, all.matrices + 1, [&](int64_t copy, int64_t expert) {
+    const Range tokens = task.experts[expert];
     if (tokens.size() == 0) {
       return;
     }
-    const bool has_matrix = group < all.matrices;
-    const int64_t item = copy * all.matrices + (has_matrix ? group : 0);
-    const int64_t first_line = (has_matrix ? group : 0) * all.lines;
-    const OneMatrix matrix(all, group);
+    const bool has_matrix = expert < all.matrices;
+    const int64_t item = copy * all.matrices + (has_matrix ? expert : 0);
+    const int64_t first_line = (has_matrix ? expert : 0) * all.lines;
+    const OneMatrix matrix(all, expert);
     const int64_t first = matrix.entries.begin;
     SpmmTask own = task;
-    own.groups = {};
+    own.experts = {};
     own.pattern = matrix.pattern;
     own.matrix = {};
     own.columns = tokens.size();
@@ -122,22 +122,22 @@ void multiply_groups(const SpmmTask& task) {
   });
 }
 
-void sample_groups(const SddmmTask& task) {
+void sample_experts(const SddmmTask& task) {
   const Compressed& all = task.pattern;
   const int64_t bytes = bytes_of(task.element);
   const int64_t entry_bytes = task.block_rows * task.block_columns * bytes;
   check_offsets(all, {0, all.all_lines()});
-  for_each_group(task, task.copies, all.matrices, [&](int64_t copy, int64_t group) {
-    const Range tokens = task.groups[group];
-    const OneMatrix matrix(all, group);
+  for_each_expert(task, task.copies, all.matrices, [&](int64_t copy, int64_t expert) {
+    const Range tokens = task.experts[expert];
+    const OneMatrix matrix(all, expert);
     SddmmTask own = task;
     own.out = advanced(task.out, (copy * all.nse + matrix.entries.begin) * entry_bytes);
     if (tokens.size() == 0 || matrix.entries.size() == 0) {
       std::memset(own.out, 0, matrix.entries.size() * entry_bytes);
       return;
     }
-    const int64_t item = copy * all.matrices + group;
-    own.groups = {};
+    const int64_t item = copy * all.matrices + expert;
+    own.experts = {};
     own.pattern = matrix.pattern;
     own.copies = 1;
     own.depth = tokens.size();

@@ -1,4 +1,4 @@
-// Dense @ dense at a pattern: packs y for a few matrices at a time, and splits their entries
+// Dense @ dense at a pattern: stages y for a few matrices at a time, and splits their entries
 // evenly.
 #include <algorithm>
 
@@ -8,7 +8,7 @@
 namespace sparse_ext::cpu {
 namespace {
 
-constexpr int64_t kStripRows = 32;  // Rows of x packed at a time.
+constexpr int64_t kStripRows = 32;  // Rows of x staged at a time.
 // Results that wait in cache to be scaled and converted.
 constexpr int64_t kStretchElements = 8192;
 
@@ -52,10 +52,10 @@ class Sampler {
         continue;
       }
       round_ = matrices;
-      const Range packed = is_one_round ? Range{0, distinct.count()} : matrices;
+      const Range staged = is_one_round ? Range{0, distinct.count()} : matrices;
       y_ = in_place      ? task_.y_transposed
-           : uses_slabs_ ? pack_slabs(distinct, packed)
-                         : pack_rows<Stored>(distinct, packed, columns, task_.depth, packed_y_);
+           : uses_slabs_ ? stage_slabs(distinct, staged)
+                         : stage_rows<Stored>(distinct, staged, columns, task_.depth, staged_y_);
       parallel_ranges(entries.size(), entry_cost, [&](int64_t from, int64_t to) {
         Worker worker;
         for (from += entries.begin, to += entries.begin; from < to;) {
@@ -70,7 +70,7 @@ class Sampler {
 
  private:
   struct Worker {
-    Scratch<T> packed_x;
+    Scratch<T> staged_x;
     Scratch<T> results;
   };
 
@@ -81,12 +81,12 @@ class Sampler {
   }
 
   // Each row of the result is a slab: (depth, lanes) of one block column, with zeros past its end.
-  Matrices pack_slabs(const Distinct& y, Range which) {
+  Matrices stage_slabs(const Distinct& y, Range which) {
     const int64_t lanes = arithmetic_.lanes;
     const int64_t per_block = ceil_div(task_.block_columns, lanes);
     const int64_t slabs = pattern_.width * per_block;
     const int64_t stride = (task_.depth | 1) * lanes;
-    packed_y_.reserve(which.size() * slabs * stride);
+    staged_y_.reserve(which.size() * slabs * stride);
     // A stretch of the depth at a time, so that a row-major y is read in long runs.
     constexpr int64_t kStretch = 32;
     parallel_ranges(which.size() * slabs, 1 + stride / 8, [&](int64_t begin, int64_t end) {
@@ -97,14 +97,14 @@ class Sampler {
           const int64_t columns = smaller(lanes, task_.block_columns - within);
           const int64_t column = i % slabs / per_block * task_.block_columns + within;
           const auto from = tile_at<const Stored>(y.matrices, which.begin + i / slabs, column, k);
-          T* slab = packed_y_.data() + i * stride + k * lanes;
+          T* slab = staged_y_.data() + i * stride + k * lanes;
           std::fill_n(slab, columns < lanes ? depth * lanes : 0, T{});
           arithmetic_.widen({from.data, from.column_stride, from.row_stride}, {slab, lanes, 1},
                             depth, columns);
         }
       }
     });
-    return y.batch_in(packed_y_.data(), slabs * stride, stride);
+    return y.batch_in(staged_y_.data(), slabs * stride, stride);
   }
 
   void run_entries(int64_t copy, int64_t entry, int64_t end, Worker& worker) const {
@@ -123,11 +123,11 @@ class Sampler {
       const auto source = tile_at<const Stored>(task_.x, matrix, within * task_.block_rows, 0);
       simd::Tile<const T> x{reinterpret_cast<const T*>(source.data), source.row_stride, 1};
       if (!x_in_place) {
-        const int64_t stride = packed_stride<T>(task_.depth);
+        const int64_t stride = staged_stride<T>(task_.depth);
         const int64_t rows = lines * task_.block_rows;
-        arithmetic_.widen(source, {worker.packed_x.reserve(rows * stride), stride, 1}, rows,
+        arithmetic_.widen(source, {worker.staged_x.reserve(rows * stride), stride, 1}, rows,
                           task_.depth);
-        x = {worker.packed_x.data(), stride, 1};
+        x = {worker.staged_x.data(), stride, 1};
       }
       for (const int64_t stop = smaller(end, pattern_.offsets[line + lines]); entry < stop;) {
         const int64_t count = smaller(stretch, stop - entry);
@@ -162,7 +162,7 @@ class Sampler {
   int64_t batch_;
   int64_t area_;
   bool uses_slabs_;
-  Scratch<T> packed_y_;
+  Scratch<T> staged_y_;
   Matrices y_;  // Of T, for the matrices of this round.
   Range round_{};
 };
@@ -170,8 +170,8 @@ class Sampler {
 }  // namespace
 
 void sddmm(Stream, const SddmmTask& task) {
-  if (task.groups) {
-    sample_groups(task);
+  if (task.experts) {
+    sample_experts(task);
   } else if (!sample_by_panels(task)) {
     with_number(task.element, [&](auto stored) { Sampler<decltype(stored)>(task).run(); });
   }

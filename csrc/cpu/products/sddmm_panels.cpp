@@ -20,7 +20,7 @@ class PanelSampler {
         run_(run_length(pattern_, 1, panel_ * sizeof(float))) {}
 
   // Each matrix has to be worth waking the threads for, and each row of x and of y worth its
-  // packing.
+  // staging.
   bool pays() const {
     constexpr int64_t kFewestTerms = 1 << 20;
     const int64_t entries = pattern_.nse / pattern_.matrices;
@@ -30,11 +30,11 @@ class PanelSampler {
 
   void run() {
     y_.reserve(panels_ * pattern_.width * panel_);
-    const Stored* packed = nullptr;
+    const Stored* staged = nullptr;
     for (int64_t matrix = 0; matrix < task_.copies * pattern_.matrices; ++matrix) {
       const Stored* y = tile_at<const Stored>(task_.y_transposed, matrix, 0, 0).data;
-      if (std::exchange(packed, y) != y) {
-        pack_y(matrix);
+      if (std::exchange(staged, y) != y) {
+        stage_y(matrix);
       }
       const int64_t cost = pattern_.nse / pattern_.matrices * task_.depth / 16;
       const int threads = threads_for(static_cast<double>(cost));
@@ -60,7 +60,7 @@ class PanelSampler {
     return depth > panel_ / 2 ? panel_ : depth > panel_ / 4 ? panel_ / 2 : panel_ / 4;
   }
 
-  void pack(const Matrices& operand, int64_t matrix, Range rows, int64_t panel, float* to) const {
+  void stage(const Matrices& operand, int64_t matrix, Range rows, int64_t panel, float* to) const {
     const int64_t stride = stride_of(panel);
     const int64_t depth = smaller(panel_, task_.depth - panel * panel_);
     std::fill_n(to, depth < stride ? rows.size() * stride : 0, 0.0F);
@@ -70,15 +70,15 @@ class PanelSampler {
 
   float* y_panel(int64_t panel) const { return y_.data() + panel * pattern_.width * panel_; }
 
-  void pack_y(int64_t matrix) const {
+  void stage_y(int64_t matrix) const {
     constexpr int64_t kRows = 128;
     const int64_t strips = ceil_div(pattern_.width, kRows);
     parallel_ranges(strips * panels_, kRows * panel_ / 4, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t row = i / panels_ * kRows;
         const int64_t panel = i % panels_;
-        pack(task_.y_transposed, matrix, {row, smaller(row + kRows, pattern_.width)}, panel,
-             y_panel(panel) + row * stride_of(panel));
+        stage(task_.y_transposed, matrix, {row, smaller(row + kRows, pattern_.width)}, panel,
+              y_panel(panel) + row * stride_of(panel));
       }
     });
   }
@@ -93,7 +93,7 @@ class PanelSampler {
     float* sums = kIsHalf<Stored> ? scratch.reserve(entries.size()) : reinterpret_cast<float*>(out);
     std::fill_n(sums, entries.size(), 0.0F);
     for (int64_t panel = 0; panel < panels_; ++panel) {
-      pack(task_.x, matrix, rows, panel, x);
+      stage(task_.x, matrix, rows, panel, x);
       arithmetic_.sample_panel({.offsets = pattern_.offsets,
                                 .plain = pattern_.plain,
                                 .lines = lines,

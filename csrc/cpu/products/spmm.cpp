@@ -125,7 +125,7 @@ class Multiplier {
     return larger(kUsualWidth, simd::kWideVectors * lanes);
   }
 
-  // A packed panel is aligned and stays in the L2 cache. It pays when its rows are used often.
+  // A staged panel is aligned and stays in the L2 cache. It pays when its rows are used often.
   void choose_panels() {
     constexpr int64_t kCachedBytes = 1 << 19;
     const bool in_place = is_usable_in_place<Stored>(dense_, task_.columns);
@@ -143,19 +143,19 @@ class Multiplier {
     const bool is_reused = pattern_.nse * area_ / pattern_.matrices >= 8 * depth_;
     panels_ = ceil_div(task_.columns, panel_width_);
     if (in_place) {
-      packs_panels_ = task_.longest_line <= kSegment && is_reused &&
-                      (panels_ > 1 || panel_stride_ > panel_width_) &&
-                      panel_bytes <= (run_ < INT64_MAX ? 8 : 2) * kCachedBytes;
+      stages_panels_ = task_.longest_line <= kSegment && is_reused &&
+                       (panels_ > 1 || panel_stride_ > panel_width_) &&
+                       panel_bytes <= (run_ < INT64_MAX ? 8 : 2) * kCachedBytes;
       return;
     }
-    // A broadcast matrix would have its panels packed again for each use.
+    // A broadcast matrix would have its panels staged again for each use.
     const Distinct distinct(dense_);
-    const bool is_packed_once = !distinct.has_repeats() || distinct.count() * panels_ == 1;
-    packs_panels_ = task_.longest_line <= kSegment && (is_packed_once || is_reused) &&
-                    panel_bytes <= 8 * kCachedBytes;
-    if (!packs_panels_) {
+    const bool is_staged_once = !distinct.has_repeats() || distinct.count() * panels_ == 1;
+    stages_panels_ = task_.longest_line <= kSegment && (is_staged_once || is_reused) &&
+                     panel_bytes <= 8 * kCachedBytes;
+    if (!stages_panels_) {
       dense_ =
-          pack_rows<Stored>(distinct, {0, distinct.count()}, depth_, task_.columns, packed_dense_);
+          stage_rows<Stored>(distinct, {0, distinct.count()}, depth_, task_.columns, staged_dense_);
     }
   }
 
@@ -243,15 +243,15 @@ class Multiplier {
             .longest_line = kSegment,
             .block_rows = task_.block_rows,
             .block_columns = task_.block_columns,
-            .dense = packs_panels_ ? nullptr : tile_at<const T>(dense_, batch, 0, column).data,
-            .dense_stride = packs_panels_ ? panel_stride_ : dense_.row_stride,
+            .dense = stages_panels_ ? nullptr : tile_at<const T>(dense_, batch, 0, column).data,
+            .dense_stride = stages_panels_ ? panel_stride_ : dense_.row_stride,
             .columns = columns,
             .out = nullptr,
             .out_stride = panel_stride_,
             .passes_through = passes_through_};
   }
 
-  const T* packed_panel(int64_t batch, int64_t column, int64_t columns, Worker& worker) const {
+  const T* staged_panel(int64_t batch, int64_t column, int64_t columns, Worker& worker) const {
     const auto source = tile_at<const Stored>(dense_, batch, 0, column);
     T* panel = worker.panel.reserve(depth_ * panel_stride_);
     if (source.data != worker.panel_source || columns != worker.panel_columns) {
@@ -290,9 +290,9 @@ class Multiplier {
 
   void run_piece(const Piece& piece, Worker& worker) const {
     const auto& arithmetic = simd::arithmetic<Stored>();
-    // A packed panel is filled up with zeros, so that only whole vectors need to be added.
+    // A staged panel is filled up with zeros, so that only whole vectors need to be added.
     const bool is_out_usable = is_usable_in_place<Stored>(task_.out, task_.columns);
-    const int64_t multiple = packs_panels_ && panel_stride_ % arithmetic.lanes == 0 &&
+    const int64_t multiple = stages_panels_ && panel_stride_ % arithmetic.lanes == 0 &&
                                      (task_.block_rows == 1 || !is_out_usable)
                                  ? arithmetic.lanes
                                  : 1;
@@ -307,8 +307,8 @@ class Multiplier {
         const int64_t column = panel * panel_width_;
         const int64_t columns = smaller(panel_width_, task_.columns - column);
         auto product = product_for(batch, column, round_up(columns, multiple));
-        if (packs_panels_) {
-          product.dense = packed_panel(batch, column, columns, worker);
+        if (stages_panels_) {
+          product.dense = staged_panel(batch, column, columns, worker);
         }
         for (int64_t line = piece.lines.begin; line < piece.lines.end; line += strip_lines) {
           product.begin = first_line + line;
@@ -394,11 +394,11 @@ class Multiplier {
   int64_t batch_;
   Matrices values_;  // Of T if they are all prepared, else of Stored.
   IndexArray order_;
-  Matrices dense_;  // Of Stored if panels are packed, else of T.
+  Matrices dense_;  // Of Stored if panels are staged, else of T.
   bool passes_through_;
   Scratch<T> prepared_values_;
-  Scratch<T> packed_dense_;
-  bool packs_panels_ = false;
+  Scratch<T> staged_dense_;
+  bool stages_panels_ = false;
   int64_t panel_width_ = 0;
   int64_t panel_stride_ = 0;
   int64_t panels_ = 0;
@@ -408,16 +408,16 @@ class Multiplier {
 }  // namespace
 
 SpmmNeeds spmm_needs(const SpmmTask& task) {
-  // Groups choose their kernels one by one.
-  const int64_t words = task.groups ? 0 : bitmap_words(task);
+  // Experts choose their kernels one by one.
+  const int64_t words = task.experts ? 0 : bitmap_words(task);
   return {.reads_short_plain = words == 0 && fits_short_plain(task),
           .bitmap_words = words,
           .reads_packed = fits_short_plain(task)};
 }
 
 void spmm(Stream, const SpmmTask& task) {
-  if (task.groups) {
-    multiply_groups(task);
+  if (task.experts) {
+    multiply_experts(task);
   } else if (!multiply_few_vectors(task)) {
     with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
   }

@@ -66,7 +66,7 @@ class VectorWorker {
       const int64_t count = std::min({strip_lines_, lines.end - next, pattern_.lines - first});
       const int64_t line = task_.matrix(batch) * pattern_.lines + first;
       const Stored* values = tile_at<const Stored>(task_.values, batch, 0, 0).data;
-      if (!pack(tile_at<const Stored>(task_.dense, batch, 0, 0))) {
+      if (!stage(tile_at<const Stored>(task_.dense, batch, 0, 0))) {
         return false;
       }
       words_ > 0 ? by_bitmap(values, {line, line + count}) : by_dots(values, {line, line + count});
@@ -90,8 +90,8 @@ class VectorWorker {
   }
 
   // The bitmap's kernel multiplies zeros, which an infinity or NaN would not leave at zero.
-  bool pack(simd::Tile<const Stored> dense) {
-    if (std::exchange(packed_, dense.data) == dense.data) {
+  bool stage(simd::Tile<const Stored> dense) {
+    if (std::exchange(staged_, dense.data) == dense.data) {
       return true;
     }
     const int64_t lanes = arithmetic_.lanes;
@@ -174,7 +174,7 @@ class VectorWorker {
   const Compressed& pattern_;
   const simd::Arithmetic<Stored>& arithmetic_;
   int64_t words_;   // Of a line's bits, or 0 for blocks.
-  int64_t length_;  // Of a packed vector.
+  int64_t length_;  // Of a staged vector.
   int64_t strip_lines_;
   int64_t stride_;
   Scratch<T> vectors_;
@@ -182,7 +182,7 @@ class VectorWorker {
   Scratch<Stored> tail_;
   Scratch<uint8_t> flags_;
   Scratch<uint64_t> bits_;
-  const Stored* packed_ = nullptr;
+  const Stored* staged_ = nullptr;
   const Stored* copied_ = nullptr;
 };
 

@@ -24,7 +24,7 @@ bool is_usable_in_place(const Matrices& matrices, int64_t columns) {
 
 // A row length that keeps rows aligned, and off the same few cache sets.
 template <class T>
-int64_t packed_stride(int64_t columns) {
+int64_t staged_stride(int64_t columns) {
   constexpr auto kLine = static_cast<int64_t>(64 / sizeof(T));
   return columns < kLine ? columns : (ceil_div(columns, kLine) | 1) * kLine;
 }
@@ -66,10 +66,10 @@ class Distinct {
 
 // Copies distinct matrices `which` into `buffer` with all threads. The result starts at the first.
 template <class Stored, class T>
-Matrices pack_rows(const Distinct& from, Range which, int64_t rows, int64_t columns,
-                   Scratch<T>& buffer) {
+Matrices stage_rows(const Distinct& from, Range which, int64_t rows, int64_t columns,
+                    Scratch<T>& buffer) {
   constexpr int64_t kStrip = 64;
-  const int64_t stride = packed_stride<T>(columns);
+  const int64_t stride = staged_stride<T>(columns);
   T* to = buffer.reserve(which.size() * rows * stride);
   const int64_t strips = ceil_div(rows, kStrip);
   parallel_ranges(which.size() * strips, 1 + smaller(rows, kStrip) * columns / 8,

@@ -1,5 +1,5 @@
 // A stable radix sort. One pass over memory splits the keys by their top bits, with each key's
-// other bits and its tag (its index, or its value) packed into one item. Each bucket is then
+// other bits and its tag (its index, or its value) joined in one item. Each bucket is then
 // sorted in cache.
 #include <algorithm>
 #include <bit>
@@ -173,7 +173,7 @@ void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagO
       [=](int64_t i) { return static_cast<Item>(keys[i] & low_mask) << tag_bits | tag_of(i); },
       items);
 
-  const auto unpack = [=](int64_t bucket, const Item* sorted, int64_t begin, int64_t end) {
+  const auto write_out = [=](int64_t bucket, const Item* sorted, int64_t begin, int64_t end) {
     const int shift = tag_bits;
     const int64_t top = bucket << low_bits;
     for (int64_t i = begin; i < end; ++i) {
@@ -190,7 +190,7 @@ void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagO
       const int64_t begin = starts[bucket];
       const int64_t end = starts[bucket + 1];
       if (end - begin <= cached) {
-        unpack(bucket, sorter.sort_in_cache(items + begin, end - begin), begin, end);
+        write_out(bucket, sorter.sort_in_cache(items + begin, end - begin), begin, end);
       }
     }
   });
@@ -201,7 +201,7 @@ void radix_sort(int64_t* keys, int64_t count, KeySplit split, int tag_bits, TagO
       const Item* sorted =
           BucketSorter<Item>(tag_bits).sort_in_parallel(items + first, size, spare + first);
       parallel_ranges(size, 1, [&](int64_t begin, int64_t end) {
-        unpack(bucket, sorted + begin, first + begin, first + end);
+        write_out(bucket, sorted + begin, first + begin, first + end);
       });
     }
   }

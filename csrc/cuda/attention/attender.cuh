@@ -142,7 +142,7 @@ class Attender {
       const float total = Shape::kIsForward ? total_of(n) : 0;
       if (own_place(n) < plan_.line_rows) {
         auto* pairs =
-            reinterpret_cast<Pack<float, 2>*>(partials + own_place(n) * Shape::kPartialFloats);
+            reinterpret_cast<Bundle<float, 2>*>(partials + own_place(n) * Shape::kPartialFloats);
         SPARSE_UNROLL
         for (int j = 0; j < (kByKeys ? 2 : 1) * Shape::kColumns / 8; ++j) {
           const Sums& sums = j < Shape::kColumns / 8 ? sums_ : value_sums_;
@@ -327,7 +327,7 @@ class Attender {
                             float factor) const {
     const int room = rows == nullptr ? 0 : static_cast<int>(width) - first_column_;
     auto* pairs =
-        reinterpret_cast<Pack<Out, 2>*>(static_cast<Out*>(rows) + row * width + first_column_);
+        reinterpret_cast<Bundle<Out, 2>*>(static_cast<Out*>(rows) + row * width + first_column_);
     bool has_nan = false;
     SPARSE_UNROLL
     for (int j = 0; j < Shape::kColumns / 8; ++j) {

@@ -15,7 +15,7 @@ __device__ unsigned bits_of(unsigned bytes) {
 __device__ unsigned bits_of(const uint8_t* flags, int64_t stride) {
   unsigned bits = 0;
   if (stride == 1 && reinterpret_cast<uintptr_t>(flags) % kFragment == 0) {
-    const auto words = load_pack<4>(reinterpret_cast<const unsigned*>(flags));
+    const auto words = load_bundle<4>(reinterpret_cast<const unsigned*>(flags));
     SPARSE_UNROLL
     for (int i = 0; i < 4; ++i) {
       bits |= bits_of(words.at[i]) << 4 * i;

@@ -35,7 +35,7 @@ __global__ void join_attention(const __grid_constant__ AttentionTask task,
   constexpr int kTeams = kThreads / Shape::kColumns;
   const int column = static_cast<int>(threadIdx.x) % Shape::kColumns;
   const int team = static_cast<int>(threadIdx.x) / Shape::kColumns;
-  auto* shared = shared_memory<Pack<float, 4>>();
+  auto* shared = shared_memory<Bundle<float, 4>>();
   for (int64_t i = blockIdx.x; i < plan.cuts.slots() * plan.columns.value() * row_runs.value();
        i += gridDim.x) {
     const Division run = row_runs.split(i);

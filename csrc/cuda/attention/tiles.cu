@@ -135,7 +135,7 @@ void launch_tiles(Stream stream, const AttentionTask& task, const AttentionGradi
   if constexpr (Shape::kIsForward) {
     using Joined = AttentionTile<typename Shape::Element, Shape::kColumns, Result::Output>;
     const Divisor row_runs(smaller(plan.line_rows, 8));
-    launch({stream, pieces * row_runs.value(), kThreads, kThreads * sizeof(Pack<float, 4>)},
+    launch({stream, pieces * row_runs.value(), kThreads, kThreads * sizeof(Bundle<float, 4>)},
            join_attention<Joined>, task, plan, row_runs);
   } else {
     joiner.join(StoreGradient<typename Shape::Element>{task, plan, gradients.k, gradients.v,

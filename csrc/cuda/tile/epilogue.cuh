@@ -11,14 +11,14 @@ template <class Sums, class PlaceOf>
 __device__ void store_floats(const Sums& sums, const PlaceOf& place_of) {
   sums.for_each([&](int row, int column, const float* run) {
     if (float* to = place_of(row, column); to != nullptr) {
-      Pack<float, Sums::kRun> pack;
-      memcpy(pack.at, run, sizeof(pack));
-      store_pack(to, pack);
+      Bundle<float, Sums::kRun> bundle;
+      memcpy(bundle.at, run, sizeof(bundle));
+      store_bundle(to, bundle);
     }
   });
 }
 
-// finish(sum, row) gives an element. Calls store(row, column, pack), where a pack runs down a
+// finish(sum, row) gives an element. Calls store(row, column, bundle), where a bundle runs down a
 // column or along a row. It goes through the stages' memory, and all threads are done with that
 // when it returns.
 template <class Shape, bool kDownColumns, class Finish, class Store>
@@ -34,16 +34,16 @@ __device__ void store_tile(const typename Shape::Sums& sums, const Finish& finis
 
   T* staged = shared_memory<T>();
   sums.for_each([&](int row, int column, const float* run) {
-    Pack<T, kRun> pack;
+    Bundle<T, kRun> bundle;
     SPARSE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      pack.at[i] = finish(run[i], row);
+      bundle.at[i] = finish(run[i], row);
       if constexpr (kDownColumns) {
-        staged[(column + i) * kPitch + row] = pack.at[i];
+        staged[(column + i) * kPitch + row] = bundle.at[i];
       }
     }
     if constexpr (!kDownColumns) {
-      *reinterpret_cast<Pack<T, kRun>*>(staged + row * kPitch + column) = pack;
+      *reinterpret_cast<Bundle<T, kRun>*>(staged + row * kPitch + column) = bundle;
     }
   });
   __syncthreads();
@@ -53,7 +53,7 @@ __device__ void store_tile(const typename Shape::Sums& sums, const Finish& finis
     const auto line = static_cast<int>(i / kLength);
     const auto place = static_cast<int>(i % kLength);
     store(kDownColumns ? place : line, kDownColumns ? line : place,
-          load_pack<kVector>(staged + line * kPitch + place));
+          load_bundle<kVector>(staged + line * kPitch + place));
   }
   __syncthreads();
 }

@@ -26,7 +26,7 @@ class MarkedRows {
   static constexpr int kValueBytes = kRows * kRowBytes;
 
   // Beside the values, each lane leaves itself its bits of each row, and where their values start.
-  using Notes = Pack<unsigned, kOwnRows>;
+  using Notes = Bundle<unsigned, kOwnRows>;
 
  public:
   static constexpr int kStageBytes = kValueBytes + kWarp * sizeof(Notes);
@@ -77,7 +77,7 @@ class MarkedRows {
       firsts[i] = next_[i] / kChunkBytes * kChunkBytes + part_ * kChunkBytes;
       next_[i] += all >> 8 * i & 0xff;
     }
-    store_pack(own_notes(shared_pointer(stage)), notes);
+    store_bundle(own_notes(shared_pointer(stage)), notes);
     reaches_the_end_ ? copy<true>(stage, firsts) : copy<false>(stage, firsts);
     fetch_bits(step + 1);
   }
@@ -85,7 +85,8 @@ class MarkedRows {
   // Reads a stage, eight of each lane's places at a time.
   class Reader {
    public:
-    __device__ explicit Reader(const char* stage) : notes_(load_pack<kOwnRows>(own_notes(stage))) {
+    __device__ explicit Reader(const char* stage)
+        : notes_(load_bundle<kOwnRows>(own_notes(stage))) {
       SPARSE_UNROLL
       for (int i = 0; i < kOwnRows; ++i) {
         next_[i] = shared_address(stage) + (notes_.at[i] >> 16);

@@ -80,7 +80,7 @@ class TensorCoreSums {
 
   // For 16 columns. Each slice has a bit for each 16 rows, and leaves out those with none.
   template <class A, class B>
-  __device__ void add_stored(const char* a, const char* b, Pack<unsigned, kSlices> stored) {
+  __device__ void add_stored(const char* a, const char* b, Bundle<unsigned, kSlices> stored) {
     constexpr int kAtOnce = 8;  // Loads that are under way before the first is used.
     static_assert(kAcross == 2);
     unsigned left[kAtOnce][4] = {};
@@ -190,12 +190,12 @@ class FmaSums {
                                                : Layout::offset(quarter * 4, first / 4 + lane);
       SPARSE_UNROLL
       for (int n = 0; n < kCount; ++n) {
-        const auto pack = *reinterpret_cast<const Pack<float, 4>*>(
+        const auto bundle = *reinterpret_cast<const Bundle<float, 4>*>(
             panel + (Layout::kAlongDepth ? Layout::moved(own, n * kLanes, 0)
                                          : Layout::moved(own, n % 4, n / 4 * kLanes)));
         SPARSE_UNROLL
         for (int k = 0; k < 4; ++k) {
-          (Layout::kAlongDepth ? to[n][k] : to[n / 4 * 4 + k][n % 4]) = pack.at[k];
+          (Layout::kAlongDepth ? to[n][k] : to[n / 4 * 4 + k][n % 4]) = bundle.at[k];
         }
       }
     }

@@ -1,5 +1,6 @@
-// What lets a product read less, or launch less, once a pattern is used again. Each is made when it
-// is asked for the second time, so a pattern that is used once pays for none.
+// What products keep of a pattern that is used again, so that they read or launch less: 16-bit
+// indices, a bitmap and the longest line. Each is made when it is asked for the second time, so a
+// pattern that is used once pays for none.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -14,7 +15,7 @@ namespace sparse_ext {
 // The pattern's lines are sorted.
 Tensor bitmap_of(const Device& device, const Compressed& pattern);
 
-class Aids {
+class ProductCache {
  public:
   // A bound on the entries of a line, which is exact once it has arrived. The host does not wait.
   int64_t longest_line(const Device& device, const SpmmTask& task);
@@ -23,18 +24,18 @@ class Aids {
   Tensor bitmap(const Device& device, const Compressed& pattern);
 
  private:
-  struct Aid {
+  struct Entry {
     std::optional<int64_t> asked_width;  // Formats of several widths may share the indices.
     Tensor tensor;
   };
 
-  Tensor get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make);
+  Tensor get(Entry& entry, int64_t width, c10::function_ref<Tensor()> make);
 
   std::mutex mutex_;
   int64_t requests_for_longest_ = 0;
   std::unique_ptr<Mailbox> longest_line_;
-  Aid short_plain_;
-  Aid bitmap_;
+  Entry short_plain_;
+  Entry bitmap_;
 };
 
 }  // namespace sparse_ext

@@ -1,27 +1,27 @@
-#include "ops/aids.h"
+#include "ops/product_cache.h"
 
 #include "ops/new_pattern.h"
 
 namespace sparse_ext {
 
-Tensor Aids::get(Aid& aid, int64_t width, c10::function_ref<Tensor()> make) {
+Tensor ProductCache::get(Entry& entry, int64_t width, c10::function_ref<Tensor()> make) {
   {
     const std::lock_guard lock(mutex_);
-    if (aid.asked_width != width) {
-      aid = {width, {}};
+    if (entry.asked_width != width) {
+      entry = {width, {}};
       return {};
     }
-    if (aid.tensor.defined()) {
-      return aid.tensor;
+    if (entry.tensor.defined()) {
+      return entry.tensor;
     }
   }
   Tensor made = make();
   const std::lock_guard lock(mutex_);
-  aid = {width, made};
+  entry = {width, made};
   return made;
 }
 
-int64_t Aids::longest_line(const Device& device, const SpmmTask& task) {
+int64_t ProductCache::longest_line(const Device& device, const SpmmTask& task) {
   std::unique_lock lock(mutex_);
   if (++requests_for_longest_ == 2) {
     lock.unlock();  // ATen may call into Python.
@@ -33,7 +33,7 @@ int64_t Aids::longest_line(const Device& device, const SpmmTask& task) {
   return longest_line_ ? longest_line_->number().value_or(task.longest_line) : task.longest_line;
 }
 
-Tensor Aids::short_plain(const Device& device, const Compressed& pattern) {
+Tensor ProductCache::short_plain(const Device& device, const Compressed& pattern) {
   return get(short_plain_, pattern.width, [&] {
     Tensor plain = device.empty({pattern.nse}, at::kUInt16);
     device.run(device.kernels().packing.shorten_plain, pattern, plain.mutable_data_ptr<uint16_t>());
@@ -41,7 +41,7 @@ Tensor Aids::short_plain(const Device& device, const Compressed& pattern) {
   });
 }
 
-Tensor Aids::bitmap(const Device& device, const Compressed& pattern) {
+Tensor ProductCache::bitmap(const Device& device, const Compressed& pattern) {
   return get(bitmap_, pattern.width, [&] { return bitmap_of(device, pattern); });
 }
 
