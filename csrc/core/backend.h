@@ -7,10 +7,20 @@
 
 namespace sparse_ext {
 
+// How a device differs from the host, as far as operators care.
+struct DeviceTraits {
+  bool is_asynchronous = false;   // The host has to wait to read a result, such as a size.
+  bool faults_are_fatal = false;  // A failed check is a device-side assert, which nothing catches.
+  bool has_tf32 = false;          // Products can round float32 operands to TF32.
+};
+
+constexpr DeviceTraits kGpuTraits{
+    .is_asynchronous = true, .faults_are_fatal = true, .has_tf32 = true};
+
 // Any function may be null.
 struct Backend {
   const Kernels* kernels = nullptr;
-  bool faults_are_fatal = false;  // A failed check is a device-side assert, which nothing catches.
+  DeviceTraits traits = {};
   Stream (*current_stream)(int device) = nullptr;
   bool (*is_capturing)(Stream) = nullptr;
   void (*on_host_wait)() = nullptr;

@@ -110,8 +110,9 @@ struct ComputeKernels {
   bool (*samples_whole_tiles)(const SddmmTask&) = nullptr;
 };
 
-// Where a device has none of these, operators use ATen's scan and sort, and the general route.
-struct ShortcutKernels {
+// Faster ways for special cases. Each may be null, and operators then use ATen's scan and sort, or
+// their general route.
+struct OptionalKernels {
   void (*inclusive_scan)(Stream, int64_t* data, int64_t count);
   // A stable sort in place of keys in [0, bound). `order` gets each key's former place.
   void (*sort)(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound);
@@ -119,6 +120,7 @@ struct ShortcutKernels {
   void (*sort_values)(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
                       int64_t count, int64_t bound);
   void (*transpose)(Stream, const TransposeTask&);
+  // CSR to BSR. A device has both of these or neither.
   void (*count_blocks)(Stream, const BlockingTask&, int64_t* counts);
   void (*fill_blocks)(Stream, const BlockingTask&);
   // Does nothing, and so allocates nothing, unless the triplets are nearly sorted. Checks them.
@@ -142,7 +144,7 @@ struct Kernels {
   EntryKernels entries;
   SparseProductKernels sparse_products;
   AttentionKernels attention;
-  const ShortcutKernels* shortcuts;
+  OptionalKernels optional;
 };
 
 }  // namespace sparse_ext

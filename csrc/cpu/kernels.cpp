@@ -17,20 +17,36 @@ Contiguous wanted_order(Element, int64_t, int64_t, const Matrices&, int64_t) {
 }  // namespace
 
 const Kernels& kernels() {
-  static const ShortcutKernels shortcuts{
-      inclusive_scan, sort,     sort_values,         transpose,     count_blocks,
-      fill_blocks,    assemble, multiply_transposed, copy_selected, add_at};
-  static const Kernels table{pattern_kernels(),
-                             packing_kernels(),
-                             key_kernels(),
-                             value_kernels(),
-                             conversion_kernels(),
-                             {wanted_order, spmm_needs, spmm, sddmm, reduce_rows, sum_lines},
-                             entry_kernels(),
-                             {count_product, write_product_pattern, multiply_sparse, extremes,
-                              winners_to_values, winners_to_rows, winners_to_dense},
-                             attention_kernels(),
-                             &shortcuts};
+  static const Kernels table{.patterns = pattern_kernels(),
+                             .packing = packing_kernels(),
+                             .keys = key_kernels(),
+                             .values = value_kernels(),
+                             .conversion = conversion_kernels(),
+                             .compute = {.wanted_order = wanted_order,
+                                         .spmm_needs = spmm_needs,
+                                         .spmm = spmm,
+                                         .sddmm = sddmm,
+                                         .reduce_rows = reduce_rows,
+                                         .sum_lines = sum_lines},
+                             .entries = entry_kernels(),
+                             .sparse_products = {.count = count_product,
+                                                 .write_pattern = write_product_pattern,
+                                                 .multiply = multiply_sparse,
+                                                 .extremes = extremes,
+                                                 .winners_to_values = winners_to_values,
+                                                 .winners_to_rows = winners_to_rows,
+                                                 .winners_to_dense = winners_to_dense},
+                             .attention = attention_kernels(),
+                             .optional = {.inclusive_scan = inclusive_scan,
+                                          .sort = sort,
+                                          .sort_values = sort_values,
+                                          .transpose = transpose,
+                                          .count_blocks = count_blocks,
+                                          .fill_blocks = fill_blocks,
+                                          .assemble = assemble,
+                                          .multiply_transposed = multiply_transposed,
+                                          .copy_selected = copy_selected,
+                                          .add_at = add_at}};
   return table;
 }
 

@@ -343,7 +343,7 @@ void fill(Stream stream, const BlockGrid& grid, const FillTask& task) {
 }  // namespace
 
 ConversionKernels conversion_kernels() {
-  return {layout, mark, fill};
+  return {.layout = layout, .mark = mark, .fill = fill};
 }
 
 }  // namespace sparse_ext::cuda

@@ -21,18 +21,30 @@ Contiguous wanted_order(Element element, int64_t block_rows, int64_t block_colum
 }  // namespace
 
 const Kernels& kernels() {
-  static const Kernels table{portable::pattern_kernels<Executor>(),
-                             packing_kernels(),
-                             key_kernels(),
-                             value_kernels(),
-                             conversion_kernels(),
-                             {wanted_order, spmm_needs, spmm, sddmm, reduce_rows, sum_lines,
-                              prefers_bitmap, spmm_by_bitmap, samples_whole_tiles},
-                             entry_kernels(),
-                             {count_product, write_product_pattern, multiply_sparse, extremes,
-                              winners_to_values, winners_to_rows, /*winners_to_dense=*/nullptr},
-                             attention_kernels(),
-                             /*shortcuts=*/nullptr};
+  static const Kernels table{.patterns = portable::pattern_kernels<Executor>(),
+                             .packing = packing_kernels(),
+                             .keys = key_kernels(),
+                             .values = value_kernels(),
+                             .conversion = conversion_kernels(),
+                             .compute = {.wanted_order = wanted_order,
+                                         .spmm_needs = spmm_needs,
+                                         .spmm = spmm,
+                                         .sddmm = sddmm,
+                                         .reduce_rows = reduce_rows,
+                                         .sum_lines = sum_lines,
+                                         .prefers_bitmap = prefers_bitmap,
+                                         .spmm_by_bitmap = spmm_by_bitmap,
+                                         .samples_whole_tiles = samples_whole_tiles},
+                             .entries = entry_kernels(),
+                             .sparse_products = {.count = count_product,
+                                                 .write_pattern = write_product_pattern,
+                                                 .multiply = multiply_sparse,
+                                                 .extremes = extremes,
+                                                 .winners_to_values = winners_to_values,
+                                                 .winners_to_rows = winners_to_rows,
+                                                 .winners_to_dense = nullptr},
+                             .attention = attention_kernels(),
+                             .optional = {}};
   return table;
 }
 

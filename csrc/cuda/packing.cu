@@ -91,8 +91,10 @@ void read_bitmap(Stream stream, const uint64_t* bitmap, const Compressed& out) {
 }  // namespace
 
 PackingKernels packing_kernels() {
-  return {portable::shorten_plain<Executor>, portable::widen_plain<Executor>, write_bitmap,
-          read_bitmap};
+  return {.shorten_plain = portable::shorten_plain<Executor>,
+          .widen_plain = portable::widen_plain<Executor>,
+          .write_bitmap = write_bitmap,
+          .read_bitmap = read_bitmap};
 }
 
 }  // namespace sparse_ext::cuda

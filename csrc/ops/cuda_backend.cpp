@@ -25,24 +25,24 @@ void cuda::release_scratch(void* data) noexcept {
 const Backend* cuda_backend() {
 #ifdef SPARSE_EXT_WITH_CUDA
   static const Backend backend{
-      &cuda::kernels(),
-      /*faults_are_fatal=*/true,
-      [](int device) -> Stream {
+      .kernels = &cuda::kernels(),
+      .traits = kGpuTraits,
+      .current_stream = [](int device) -> Stream {
         return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device)).stream();
       },
-      [](Stream stream) {
-        cudaStreamCaptureStatus status{};
-        C10_CUDA_CHECK(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
-        return status != cudaStreamCaptureStatusNone;
-      },
-      /*on_host_wait=*/nullptr,
-      /*on_allocate=*/nullptr,
-      [] {
-        size_t unused = 0;
-        size_t total = 0;
-        C10_CUDA_CHECK(cudaMemGetInfo(&unused, &total));
-        return total;
-      }};
+      .is_capturing =
+          [](Stream stream) {
+            cudaStreamCaptureStatus status{};
+            C10_CUDA_CHECK(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
+            return status != cudaStreamCaptureStatusNone;
+          },
+      .memory_bytes =
+          [] {
+            size_t unused = 0;
+            size_t total = 0;
+            C10_CUDA_CHECK(cudaMemGetInfo(&unused, &total));
+            return total;
+          }};
   return &backend;
 #else
   return nullptr;

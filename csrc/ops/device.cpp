@@ -27,7 +27,7 @@ const Backend& backend_for(c10::Device device) {
     return *cuda_backend();
   }
   SPARSE_CHECK(device.is_cpu(), "expected CPU or CUDA tensors, got one on ", device);
-  static const Backend cpu{&cpu::kernels()};
+  static const Backend cpu{.kernels = &cpu::kernels()};
   const Backend* substitute = cpu_substitute.load();
   return substitute == nullptr ? cpu : *substitute;
 }
@@ -86,7 +86,7 @@ Element element_of(ScalarType dtype) {
 }
 
 bool Device::allows_tf32(Element element) const {
-  return element == Element::Float && kernels().shortcuts == nullptr &&
+  return element == Element::Float && backend_.traits.has_tf32 &&
          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
              at::Float32Precision::TF32;
 }
@@ -105,7 +105,7 @@ StreamState current_stream(c10::Device device) {
 }
 
 bool is_asynchronous(c10::Device device) {
-  return !device.is_cpu() || backend_for(device).faults_are_fatal;
+  return !device.is_cpu() || backend_for(device).traits.is_asynchronous;
 }
 
 Device::Device(const char* operator_name, const Tensor& input)
@@ -133,9 +133,8 @@ void Device::check(const char* argument, const Tensor& tensor) const {
 }
 
 Tensor Device::empty(at::IntArrayRef sizes, ScalarType dtype) const {
-  Tensor tensor = is_asynchronous(device_)
-                      ? at::empty(sizes, at::TensorOptions(device_).dtype(dtype))
-                      : empty_on_cpu(sizes, dtype);
+  Tensor tensor = is_asynchronous() ? at::empty(sizes, at::TensorOptions(device_).dtype(dtype))
+                                    : empty_on_cpu(sizes, dtype);
   if (backend_.on_allocate != nullptr) {
     backend_.on_allocate(tensor.mutable_data_ptr(), tensor.nbytes());
   }
@@ -154,17 +153,17 @@ void Device::fill_with_zeros(const Tensor& without_gaps) const {
 }
 
 void Device::inclusive_scan(const Tensor& counts) const {
-  if (kernels().shortcuts != nullptr) {
-    run(kernels().shortcuts->inclusive_scan, counts.mutable_data_ptr<int64_t>(), counts.numel());
+  if (kernels().optional.inclusive_scan != nullptr) {
+    run(kernels().optional.inclusive_scan, counts.mutable_data_ptr<int64_t>(), counts.numel());
   } else {
     counts.cumsum_(0);
   }
 }
 
 Tensor Device::sort(Tensor& keys, int64_t bound) const {
-  if (kernels().shortcuts != nullptr) {
+  if (kernels().optional.sort != nullptr) {
     Tensor order = empty(keys.sizes());
-    run(kernels().shortcuts->sort, keys.mutable_data_ptr<int64_t>(),
+    run(kernels().optional.sort, keys.mutable_data_ptr<int64_t>(),
         order.mutable_data_ptr<int64_t>(), keys.numel(), bound);
     return order;
   }

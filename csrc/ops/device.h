@@ -34,7 +34,8 @@ class Device {
   Device(const char* operator_name, const Tensor& input);
 
   const Kernels& kernels() const { return *backend_.kernels; }
-  bool faults_are_fatal() const { return backend_.faults_are_fatal; }
+  bool faults_are_fatal() const { return backend_.traits.faults_are_fatal; }
+  bool is_asynchronous() const { return backend_.traits.is_asynchronous; }
   // Whether torch's setting lets products round such operands to TF32.
   bool allows_tf32(Element element) const;
   size_t memory_bytes() const;

@@ -95,9 +95,9 @@ Tensor ops::add_at(const Tensor& values, const Tensor& given_index, SymInt given
                "expected a row of values for each of ", index.size(0), " indices, got shape ",
                values.sizes());
   constexpr int64_t kGroupsPerRow = 4;  // Beyond that, wide sums for all would be the main cost.
-  if (device.kernels().shortcuts != nullptr && size / kGroupsPerRow <= index.size(0)) {
+  if (device.kernels().optional.add_at != nullptr && size / kGroupsPerRow <= index.size(0)) {
     if (const RowSums sums(device, values, size); sums.has_kernel) {
-      device.run(device.kernels().shortcuts->add_at, sums.task, index_array(index));
+      device.run(device.kernels().optional.add_at, sums.task, index_array(index));
       return sums.out;
     }
   }

@@ -178,8 +178,8 @@ class Multiplication {
 
   // One vector against the layout. Its transpose would cost more to read than it saves.
   bool multiply_with_no_transpose(SpmmTask& task) {
-    const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
-    if (shortcuts == nullptr || task.experts || !format_.is_column_major() ||
+    const auto kernel = device_.kernels().optional.multiply_transposed;
+    if (kernel == nullptr || task.experts || !format_.is_column_major() ||
         format_.block_rows * format_.block_columns > 1 || regrouping_.summed() > 1 ||
         task.element > Element::BFloat16 || dense_.is_neg() ||
         out_.numel() != format_.matrices() * format_.rows() ||
@@ -191,7 +191,7 @@ class Multiplication {
     task.pattern = pattern_.compressed();
     task.check = pattern_.pending_check();
     address(task, operand, out_);
-    device_.run(shortcuts->multiply_transposed, task);
+    device_.run(kernel, task);
     return true;
   }
 

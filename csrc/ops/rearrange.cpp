@@ -101,17 +101,19 @@ class Rearranger {
     RECORD_FUNCTION("sparse_ext::sort", c10::ArrayRef<const c10::IValue>{});
     const Format& from = move_.from;
     const Format& to = move_.to;
-    const bool has_shortcuts = device_.kernels().shortcuts != nullptr && !from.is_coo() &&
-                               !to.is_coo() && from.coalesced && !from.is_blocked() &&
-                               move_.dims.empty() && from.shape == to.shape &&
-                               from.dense_dim == to.dense_dim && unit == from.entry_size();
+    const OptionalKernels& optional = device_.kernels().optional;
+    const bool keeps_positions = !from.is_coo() && !to.is_coo() && from.coalesced &&
+                                 !from.is_blocked() && move_.dims.empty() &&
+                                 from.shape == to.shape && from.dense_dim == to.dense_dim &&
+                                 unit == from.entry_size();
     const bool flips = from.is_column_major() != to.is_column_major();
     const int64_t bytes = unit * in_.element_size();
-    if (has_shortcuts && flips && !merge) {
+    if (optional.transpose != nullptr && keeps_positions && flips && !merge) {
       pattern_.validate_now();
       transpose(with_maps);
-    } else if (has_shortcuts && !flips && merge && !with_maps && is_one_word(bytes) &&
-               to.width() <= pattern_.nse() && fits_int32(0, pattern_.nse()) &&
+    } else if (optional.count_blocks != nullptr && keeps_positions && !flips && merge &&
+               !with_maps && is_one_word(bytes) && to.width() <= pattern_.nse() &&
+               fits_int32(0, pattern_.nse()) &&
                (!to.is_column_major() || to.block_rows == 1 || to.block_columns == 1)) {
       pattern_.validate_now();
       gather_blocks();
@@ -142,12 +144,12 @@ class Rearranger {
     Tensor keys = keys_of(device_, pattern_, move_, unit);
     const int64_t bound = move_.to.numel() / unit;
     const int64_t bytes = unit * in_.element_size();
-    const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
-    if (shortcuts != nullptr && !with_maps && bytes <= 4 && is_one_word(bytes)) {
+    const auto sort_values = device_.kernels().optional.sort_values;
+    if (sort_values != nullptr && !with_maps && bytes <= 4 && is_one_word(bytes)) {
       const Tensor sorted =
           device_.empty(merge ? in_.sizes() : IntArrayRef(move_.to.values_shape(keys.numel())),
                         in_.scalar_type());
-      device_.run(shortcuts->sort_values, keys.mutable_data_ptr<int64_t>(), bytes_of(in_),
+      device_.run(sort_values, keys.mutable_data_ptr<int64_t>(), bytes_of(in_),
                   mutable_bytes_of(sorted), static_cast<int>(bytes), keys.numel(), bound);
       in_ = sorted;
     } else {
@@ -178,8 +180,8 @@ class Rearranger {
   bool assemble() {
     const Format& from = move_.from;
     const Format& to = move_.to;
-    const ShortcutKernels* shortcuts = device_.kernels().shortcuts;
-    if (shortcuts == nullptr || !from.is_coo() || to.is_coo() || to.is_blocked() || to.dim() != 2 ||
+    const auto kernel = device_.kernels().optional.assemble;
+    if (kernel == nullptr || !from.is_coo() || to.is_coo() || to.is_blocked() || to.dim() != 2 ||
         from.shape != to.shape || from.dense_dim > 0 || !move_.dims.empty()) {
       return false;
     }
@@ -188,10 +190,9 @@ class Rearranger {
       allocate_values();
       return AssemblyTask::Arrays{index_array(out.plain), values.mutable_data_ptr()};
     };
-    device_.run(shortcuts->assemble,
-                AssemblyTask{element_of(in_.scalar_type()), pattern_.coordinates(),
-                             to.is_column_major() ? 1 : 0, in_.const_data_ptr(),
-                             index_array(out.compressed), allocate});
+    device_.run(kernel, AssemblyTask{element_of(in_.scalar_type()), pattern_.coordinates(),
+                                     to.is_column_major() ? 1 : 0, in_.const_data_ptr(),
+                                     index_array(out.compressed), allocate});
     return values.defined();
   }
 
@@ -211,7 +212,7 @@ class Rearranger {
       task.out_values = mutable_bytes_of(values);
       task.entry_bytes = bytes;
     }
-    device_.run(device_.kernels().shortcuts->transpose, task);
+    device_.run(device_.kernels().optional.transpose, task);
     if (!carries_values) {
       device_.run(device_.kernels().values.merge,
                   move_task(in_, values, source, {}, move_.to.entry_size()));
@@ -220,7 +221,7 @@ class Rearranger {
 
   void gather_blocks() {
     const Format& to = move_.to;
-    const ShortcutKernels& kernels = *device_.kernels().shortcuts;
+    const OptionalKernels& kernels = device_.kernels().optional;
     BlockingTask task{pattern_.compressed(),
                       out.view(),
                       move_.from.lines() / to.lines(),

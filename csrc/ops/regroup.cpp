@@ -71,13 +71,13 @@ Regrouped Regrouping::compute(const Device& device, Pattern& pattern) const {
   const Format to = lists_lines ? Format{Layout::Sparse, {kept_ * format_.grid_rows(), depth}}
                                 : Format{Layout::SparseCsr, {kept_, format_.grid_rows(), depth}};
   const ScalarType dtype = !lists_lines && fits_int32(depth, nse) ? at::kInt : at::kLong;
-  if (const ShortcutKernels* shortcuts = device.kernels().shortcuts;
-      shortcuts != nullptr && is_transposition() && !lists_lines) {
+  if (const auto transpose = device.kernels().optional.transpose;
+      transpose != nullptr && is_transposition() && !lists_lines) {
     RECORD_FUNCTION("sparse_ext::sort", c10::ArrayRef<const c10::IValue>{});
     NewPattern out(device, to, dtype);
     out.allocate(nse);
     const Tensor order = device.empty({nse});
-    device.run(shortcuts->transpose,
+    device.run(transpose,
                TransposeTask{stacked(pattern), out.view(), order.mutable_data_ptr<int64_t>()});
     return {out.compressed, out.plain, order.to(dtype)};
   }

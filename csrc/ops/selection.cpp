@@ -99,17 +99,17 @@ ops::Selected ops::select_lines(TensorList indices, SymIntArrayRef code, const T
   const Tensor largest = out.allocate_from(starts, nse);
   task.out = out.view();
 
-  const ShortcutKernels* shortcuts = device.kernels().shortcuts;
+  const auto copy_selected = device.kernels().optional.copy_selected;
   Tensor source;
-  if (shortcuts == nullptr || !has_values) {
+  if (copy_selected == nullptr || !has_values) {
     source = device.empty({task.out.nse});
     device.run(device.kernels().entries.list_selected, task, source.mutable_data_ptr<int64_t>());
   }
   const auto copy = [&](const Tensor& in, const Tensor& copied) {
-    if (shortcuts == nullptr || copied.numel() == 0) {
+    if (copy_selected == nullptr || copied.numel() == 0) {
       return take_rows(device, in, source, copied);
     }
-    device.run(shortcuts->copy_selected, task, bytes_of(in), mutable_bytes_of(copied),
+    device.run(copy_selected, task, bytes_of(in), mutable_bytes_of(copied),
                static_cast<int64_t>(copied.nbytes()) / task.out.nse);
   };
   copy(pattern.tensors()[1].to(index_dtype), out.plain);

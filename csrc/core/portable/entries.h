@@ -123,8 +123,14 @@ void list_selected(Stream stream, const LineSelection& task, int64_t* source) {
 
 template <class Exec>
 EntryKernels entry_kernels() {
-  return {copy_indices<Exec>,   find<Exec>,      append<Exec>,         count_kept<Exec>,
-          starts_of_kept<Exec>, list_kept<Exec>, count_selected<Exec>, list_selected<Exec>};
+  return {.copy_indices = copy_indices<Exec>,
+          .find = find<Exec>,
+          .append = append<Exec>,
+          .count_kept = count_kept<Exec>,
+          .starts_of_kept = starts_of_kept<Exec>,
+          .list_kept = list_kept<Exec>,
+          .count_selected = count_selected<Exec>,
+          .list_selected = list_selected<Exec>};
 }
 
 }  // namespace sparse_ext::portable

@@ -218,8 +218,13 @@ void indices_from_keys(Stream stream, const SortedKeys& sorted, const PatternOut
 
 template <class Exec>
 KeyKernels key_kernels() {
-  return {Exec::kChunk,        write_keys<Exec>,        reshape_to_coo<Exec>,   reshape_lines<Exec>,
-          count_entries<Exec>, offsets_from_keys<Exec>, indices_from_keys<Exec>};
+  return {.chunk = Exec::kChunk,
+          .write_keys = write_keys<Exec>,
+          .reshape_to_coo = reshape_to_coo<Exec>,
+          .reshape_lines = reshape_lines<Exec>,
+          .count_entries = count_entries<Exec>,
+          .offsets_from_keys = offsets_from_keys<Exec>,
+          .indices_from_keys = indices_from_keys<Exec>};
 }
 
 }  // namespace sparse_ext::portable

@@ -185,9 +185,15 @@ void write_expert_bounds(Stream stream, IndexArray ends, int64_t count, int64_t 
 
 template <class Exec>
 PatternKernels pattern_kernels() {
-  return {check_compressed<Exec>, check_coordinates<Exec>, /*check_transpose=*/nullptr,
-          stack_offsets<Exec>,    split_offsets<Exec>,     measure<Exec>,
-          write_offsets<Exec>,    pad_plain<Exec>,         write_expert_bounds<Exec>};
+  return {.check_compressed = check_compressed<Exec>,
+          .check_coordinates = check_coordinates<Exec>,
+          .check_transpose = nullptr,
+          .stack_offsets = stack_offsets<Exec>,
+          .split_offsets = split_offsets<Exec>,
+          .measure = measure<Exec>,
+          .write_offsets = write_offsets<Exec>,
+          .pad_plain = pad_plain<Exec>,
+          .write_expert_bounds = write_expert_bounds<Exec>};
 }
 
 }  // namespace sparse_ext::portable

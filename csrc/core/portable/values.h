@@ -196,7 +196,12 @@ void spread(Stream stream, const MoveTask& task, int64_t* owner) {
 
 template <class Exec>
 ValueKernels value_kernels() {
-  return {Exec::zero, gather<Exec>, scatter<Exec>, scatter_rows<Exec>, merge<Exec>, spread<Exec>};
+  return {.zero = Exec::zero,
+          .gather = gather<Exec>,
+          .scatter = scatter<Exec>,
+          .scatter_rows = scatter_rows<Exec>,
+          .merge = merge<Exec>,
+          .spread = spread<Exec>};
 }
 
 }  // namespace sparse_ext::portable

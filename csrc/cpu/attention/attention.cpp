@@ -298,7 +298,10 @@ void backward(Stream, const AttentionTask& task, const AttentionGradients& gradi
 }  // namespace
 
 AttentionKernels attention_kernels() {
-  return {/*wants_transpose=*/false, forward, backward, write_dropout<Executor>};
+  return {.wants_transpose = false,
+          .forward = forward,
+          .backward = backward,
+          .dropout = write_dropout<Executor>};
 }
 
 }  // namespace sparse_ext::cpu

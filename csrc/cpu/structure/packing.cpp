@@ -105,8 +105,10 @@ const uint16_t* packed_plain(const SpmmTask& task, Range lines, Scratch<uint16_t
 }
 
 PackingKernels packing_kernels() {
-  return {portable::shorten_plain<Executor>, portable::widen_plain<Executor>, write_bitmap,
-          read_bitmap};
+  return {.shorten_plain = portable::shorten_plain<Executor>,
+          .widen_plain = portable::widen_plain<Executor>,
+          .write_bitmap = write_bitmap,
+          .read_bitmap = read_bitmap};
 }
 
 }  // namespace sparse_ext::cpu

@@ -320,7 +320,10 @@ void backward(Stream stream, const AttentionTask& task, const AttentionGradients
 }  // namespace
 
 AttentionKernels attention_kernels() {
-  return {/*wants_transpose=*/true, forward, backward, write_dropout<Executor>};
+  return {.wants_transpose = true,
+          .forward = forward,
+          .backward = backward,
+          .dropout = write_dropout<Executor>};
 }
 
 }  // namespace sparse_ext::cuda

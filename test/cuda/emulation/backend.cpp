@@ -55,7 +55,7 @@ extern "C" {
 SPARSE_API const sparse_ext::Backend* emulation_backend() {
   static const sparse_ext::Backend backend{
       .kernels = &sparse_ext::cuda::kernels(),
-      .faults_are_fatal = true,
+      .traits = sparse_ext::kGpuTraits,
       .current_stream = [](int) { return runtime().stream(); },
       .is_capturing = [](sparse_ext::Stream) { return runtime().is_capturing; },
       .on_host_wait = wait_on_host,
