@@ -1,6 +1,5 @@
 // The two products, which are each other's gradients. Under autocast they run in the lower
 // precision.
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -203,7 +202,7 @@ template <c10::DeviceType kDevice>
 struct Autocast {
   static Tensor lowered(const Tensor& operand) {
     const auto cast = [](const Tensor& tensor) {
-      return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
+      return internals::autocast_lowered(tensor, kDevice);
     };
     // A cast would copy out what is broadcast. Autograd needs that copy's gradient in any case.
     Tensor distinct = operand;
@@ -217,14 +216,10 @@ struct Autocast {
                                      : cast(distinct).expand_symint(operand.sym_sizes());
   }
 
-  static c10::DispatchKey key() {
-    return at::autocast::get_autocast_dispatch_key_from_device_type(kDevice);
-  }
-
   static Tensor multiply(const Tensor& values, TensorList indices, SymIntArrayRef code,
                          const Tensor& dense, SymIntArrayRef batch, const Scalar& scale,
                          bool column_major_out, const OptionalTensor& bias) {
-    const c10::impl::ExcludeDispatchKeyGuard guard(key());
+    const internals::WithoutAutocast without_autocast;
     return call::multiply(lowered(values), indices, code, lowered(dense), batch, scale,
                           column_major_out, bias && bias->defined() ? lowered(*bias) : bias);
   }
@@ -232,13 +227,13 @@ struct Autocast {
   static Tensor sample(const Tensor& x, const Tensor& y, TensorList indices, SymIntArrayRef code,
                        SymIntArrayRef copies, const OptionalTensor& keep, const Scalar& scale,
                        const Scalar& fill) {
-    const c10::impl::ExcludeDispatchKeyGuard guard(key());
+    const internals::WithoutAutocast without_autocast;
     return call::sample(lowered(x), lowered(y), indices, code, copies, keep, scale, fill);
   }
 
   static void install(torch::Library& m) {
-    m.impl("_multiply", key(), multiply);
-    m.impl("_sample", key(), sample);
+    m.impl("_multiply", internals::autocast_key(kDevice), multiply);
+    m.impl("_sample", internals::autocast_key(kDevice), sample);
   }
 };
 

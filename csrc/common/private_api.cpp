@@ -5,6 +5,7 @@
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/TensorWrapper.h>
@@ -245,6 +246,25 @@ bool is_transformed(const Tensor& tensor) {
 Tensor empty_on_cpu(IntArrayRef sizes, at::ScalarType dtype, c10::Allocator* allocator) {
   return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
                                    dtype, std::nullopt);
+}
+
+StorageWatch::StorageWatch(const Tensor& tensor)
+    : storage_(tensor.storage().getWeakStorageImpl()) {}
+
+bool StorageWatch::is_of(const Tensor& tensor) const {
+  return storage_ && storage_->_unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
+}
+
+c10::DispatchKey autocast_key(c10::DeviceType device) {
+  return at::autocast::get_autocast_dispatch_key_from_device_type(device);
+}
+
+bool is_autocast_on(c10::DeviceType device) {
+  return at::autocast::is_autocast_enabled(device);
+}
+
+Tensor autocast_lowered(const Tensor& tensor, c10::DeviceType device) {
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
 std::shared_ptr<Attachment> attachment_of(const Tensor& tensor) {

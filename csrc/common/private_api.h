@@ -38,6 +38,30 @@ class WithoutTransforms {
 
 Tensor empty_on_cpu(IntArrayRef sizes, at::ScalarType dtype, c10::Allocator* allocator);
 
+// Knows a tensor's storage again without keeping its memory. No other can get that storage's
+// address.
+class StorageWatch {
+ public:
+  StorageWatch() = default;
+  explicit StorageWatch(const Tensor& tensor);
+
+  bool is_of(const Tensor& tensor) const;
+
+ private:
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage_;
+};
+
+// ---- Autocast. Only Python has a public way to give an operator a rule, and to a fixed dtype.
+
+c10::DispatchKey autocast_key(c10::DeviceType device);
+bool is_autocast_on(c10::DeviceType device);
+// In autocast's dtype, if it is a tensor that autocast would cast. A leaf's cast is cached.
+Tensor autocast_lowered(const Tensor& tensor, c10::DeviceType device);
+
+class WithoutAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+};
+
 // ---- Attachments. State that lives as long as a tensor, and reaches compiled graphs and backward
 // passes with it. It sits in the slot that torch keeps for other back ends' metadata, and is never
 // saved.

@@ -1,6 +1,5 @@
 // attention, with scaled_dot_product_attention's rules for heads and batches, and window_mask.
 #include <ATen/TensorOperators.h>
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 
@@ -108,12 +107,11 @@ Tensor attended(const Sparse& given_mask, const Tensor& q, const Tensor& k, cons
   const c10::DeviceType device = mask.values.is_cuda() ? at::kCUDA : at::kCPU;
   for (size_t i = 0; i < operands.size(); ++i) {
     check_strided(std::array{"q", "k", "v", "bias"}[i], operands[i], mask.values);
-    if (i < 3 && at::autocast::is_autocast_enabled(device)) {
-      operands[i] =
-          at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), operands[i], device);
+    if (i < 3 && internals::is_autocast_on(device)) {
+      operands[i] = internals::autocast_lowered(operands[i], device);
     }
   }
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const internals::WithoutAutocast without_autocast;
   check_attention_operands(operands, mask);
   SPARSE_CHECK(dropout_p >= 0 && dropout_p <= 1, "expected dropout_p from 0 to 1, got ", dropout_p);
   const bool is_grouped = align_heads(operands, mask.format);

@@ -1,6 +1,5 @@
 // Sparse x sparse, and products that take a mean or an extreme. Their operators know one matrix, so
 // the batch becomes its rows.
-#include <ATen/autocast_mode.h>
 
 #include "common/value_rows.h"
 #include "native/entries.h"
@@ -12,7 +11,7 @@ namespace {
 
 ScalarType product_dtype(const Tensor& a, const Tensor& b) {
   const bool is_cast = a.is_floating_point() && b.is_floating_point() &&
-                       at::autocast::is_autocast_enabled(a.is_cuda() ? at::kCUDA : at::kCPU);
+                       internals::is_autocast_on(a.is_cuda() ? at::kCUDA : at::kCPU);
   SPARSE_CHECK(a.dtype() == b.dtype() || is_cast, "expected operands of one dtype, got ",
                a.scalar_type(), " and ", b.scalar_type());
   check_arithmetic(a.scalar_type());

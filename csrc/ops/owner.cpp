@@ -3,11 +3,10 @@
 namespace sparse_ext {
 
 PatternOwner::Stamp::Stamp(const Tensor& index)
-    : storage_(index.storage().getWeakStorageImpl()), place_(place_of(index)), version_(index) {}
+    : storage_(index), place_(place_of(index)), version_(index) {}
 
-std::array<int64_t, 4> PatternOwner::Stamp::place_of(const Tensor& index) {
-  return {static_cast<int64_t>(address_of(index.storage().unsafeGetStorageImpl())),
-          index.storage_offset(), index.numel(), index.stride(0) * index.element_size()};
+std::array<int64_t, 3> PatternOwner::Stamp::place_of(const Tensor& index) {
+  return {index.storage_offset(), index.numel(), index.stride(0) * index.element_size()};
 }
 
 bool PatternOwner::Stamp::fits(const Tensor& index) const {

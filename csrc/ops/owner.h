@@ -72,15 +72,16 @@ class PatternOwner final : public internals::Attachment {
    public:
     Stamp() = default;
     explicit Stamp(const Tensor& index);
-    bool is_of(const Tensor& index) const { return place_ == place_of(index); }
+    bool is_of(const Tensor& index) const {
+      return storage_.is_of(index) && place_ == place_of(index);
+    }
     bool fits(const Tensor& index) const;
 
    private:
-    static std::array<int64_t, 4> place_of(const Tensor& index);
+    static std::array<int64_t, 3> place_of(const Tensor& index);
 
-    // Keeps the storage's address from being reused.
-    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage_;
-    std::array<int64_t, 4> place_{};
+    internals::StorageWatch storage_;
+    std::array<int64_t, 3> place_{};
     internals::VersionWatch version_;
   };
 
