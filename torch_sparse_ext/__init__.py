@@ -1,37 +1,35 @@
 """Reshape, batch, multiply and train sparse tensors whose matrices differ in size."""
 
-from . import (  # noqa: F401
-    _arithmetic,
-    _attention,
-    _conversion,
-    _diagonals,
-    _fakes,
-    _front,
-    _indexing,
-    _joining,
-    _plan,
-    _products,
-    _reductions,
-    _released,
-    _scipy,
-    _shapes,
-    _softmax,
-    nn,
-)
-from ._arithmetic import *  # noqa: F403
-from ._attention import *  # noqa: F403
-from ._conversion import *  # noqa: F403
-from ._diagonals import *  # noqa: F403
-from ._indexing import *  # noqa: F403
-from ._joining import *  # noqa: F403
-from ._library import build_info
-from ._plan import *  # noqa: F403
-from ._products import *  # noqa: F403
-from ._ragged import RaggedSparse
-from ._reductions import *  # noqa: F403
-from ._scipy import *  # noqa: F403
-from ._shapes import *  # noqa: F403
-from ._softmax import *  # noqa: F403
+from . import nn
+from ._core import fakes as _fakes  # noqa: F401
+from ._core.library import build_info
+from ._functional import arithmetic as _arithmetic
+from ._functional import attention as _attention
+from ._functional import conversion as _conversion
+from ._functional import diagonals as _diagonals
+from ._functional import front as _front  # noqa: F401
+from ._functional import indexing as _indexing
+from ._functional import joining as _joining
+from ._functional import products as _products
+from ._functional import reductions as _reductions
+from ._functional import scipy as _scipy
+from ._functional import shapes as _shapes
+from ._functional import softmax as _softmax
+from ._functional import triplets as _plan
+from ._functional.arithmetic import *  # noqa: F403
+from ._functional.attention import *  # noqa: F403
+from ._functional.conversion import *  # noqa: F403
+from ._functional.diagonals import *  # noqa: F403
+from ._functional.indexing import *  # noqa: F403
+from ._functional.joining import *  # noqa: F403
+from ._functional.products import *  # noqa: F403
+from ._functional.reductions import *  # noqa: F403
+from ._functional.scipy import *  # noqa: F403
+from ._functional.shapes import *  # noqa: F403
+from ._functional.softmax import *  # noqa: F403
+from ._functional.triplets import *  # noqa: F403
+from ._migrations import operators as _released  # noqa: F401
+from ._ragged.array import RaggedSparse
 
 __version__ = "0.2.0"
 

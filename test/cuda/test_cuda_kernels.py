@@ -14,7 +14,7 @@ from checks import check_masked_matmul, check_matmul, check_softmax
 from devices import launched
 from oracle import BLOCKED, BSC, BSR, COMPRESSED, COO, CSC, CSR, dense_of
 from strategies import NUMBERS, REAL, Case, name_of, random_values, restrided
-from torch_sparse_ext._formats import Format
+from torch_sparse_ext._core.formats import Format
 
 TILED = [torch.bfloat16, torch.float16, torch.float32]
 ORDERS = ["contiguous", "transposed"]

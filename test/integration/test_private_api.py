@@ -17,7 +17,7 @@ import torch_sparse_ext as tse
 from devices import ROOT
 from layers import sparse_layer
 from oracle import CSR
-from torch_sparse_ext import _private
+from torch_sparse_ext import _internals as _private
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ from torch_sparse_ext import _private
             "*.py",
             r"torch(\.\w+)*\._[a-z]|torch\._C|torch[\w.]* import _"
             r"|\._(version|indices|values|apply|buffers)\b|_load_from",
-            "_private",
+            "__init__",
         ),
     ],
 )

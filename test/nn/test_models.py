@@ -215,7 +215,7 @@ def test_each_dense_weight_is_freed_before_the_next_is_converted():
 def test_progress(capsys, monkeypatch):
     tse.nn.sparsify(prune_weights(mlp(8, 8, 8)))
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(tse._progress, "_MANY_WEIGHTS", 100)
+    monkeypatch.setattr(tse.nn._progress, "_MANY_WEIGHTS", 100)
     model = tse.nn.sparsify(prune_weights(mlp(8, 8, 8)))
     assert capsys.readouterr().err.endswith("sparsify: 2 of 2 layers, 100%\n")
     tse.nn.densify(model, progress=False)

@@ -6,8 +6,8 @@ from typing import Any
 from peft import LoraConfig
 from peft.tuners import lora
 
-from .._counterparts import dense_counterpart
-from .._layers import SparseLinear
+from ..nn._counterparts import dense_counterpart
+from ..nn._layers import SparseLinear
 
 
 class SparseLora(lora.Linear):

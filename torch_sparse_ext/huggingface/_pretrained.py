@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .. import _counterparts, _stored
-from .._model_config import METHOD, record_sparse_layers
-from .._models import Places, empty_counterpart
+from .._core import stored as _stored
+from ..nn import _counterparts
+from ..nn._model_config import METHOD, record_sparse_layers
+from ..nn._models import Places, empty_counterpart
 
 
 @register_quantization_config(METHOD)

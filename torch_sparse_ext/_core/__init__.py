@@ -1,0 +1,1 @@
+"""What every operator call needs: the library, formats, arguments and fakes."""

@@ -1,0 +1,95 @@
+"""The stored form of a RaggedSparse, shared by pickles and state dicts. See docs/saving.md."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import packing as _compact
+from .formats import BLOCKED, LAYOUTS, Format
+
+PLAIN, COMPACT = 1, 2  # The versions. Only a module's state can be compact.
+ARRAYS = ("compressed_indices", "plain_indices", "values")
+KEYS = ("format", *ARRAYS)
+
+
+def header(shape: Sequence[int], layout: torch.layout, version: int = PLAIN) -> list[int]:
+    return [version, LAYOUTS.index(layout), *shape]
+
+
+def is_compact(format: Any) -> bool:
+    """Whether a stored header, which may be damaged, says so."""
+    return (
+        isinstance(format, Tensor)
+        and not format.is_meta
+        and format.flatten()[:1].tolist() == [COMPACT]
+    )
+
+
+def arguments(
+    stored: Mapping[str, Any], newest: int = PLAIN
+) -> tuple[Tensor, Tensor, Tensor, list[int], torch.layout]:
+    """The arguments for RaggedSparse, which checks the rest."""
+    if not isinstance(stored, Mapping):
+        raise _damaged(f"expected a dict, got {type(stored).__name__}")
+    fields = stored.get("format")
+    if isinstance(fields, Tensor) and not fields.is_meta:
+        fields = fields.tolist()
+    if not isinstance(fields, list) or len(fields) < 2 or not all(map(_is_int64, fields)):
+        raise _damaged(f"expected 'format' to be [version, layout, *shape], got {fields!r}")
+    version, layout, *shape = map(int, fields)
+    if version > newest:
+        raise RuntimeError(
+            f"this RaggedSparse was saved in format version {version}, and this torch_sparse_ext "
+            f"reads up to version {newest}: upgrade it"
+        )
+    if version < 1 or not 1 <= layout < len(LAYOUTS):
+        raise _damaged(
+            f"expected a version from 1 on and a layout from 1 to 4, got {version} and {layout}"
+        )
+    for key in ARRAYS:
+        if not isinstance(stored.get(key), Tensor):
+            raise _damaged(f"expected {key!r} to be a tensor, got {type(stored.get(key)).__name__}")
+    compressed, plain, values = (stored[key] for key in ARRAYS)
+    if version == COMPACT:
+        plain = _unpacked(compressed, plain, values, shape, LAYOUTS[layout])
+    return compressed, plain, values, shape, LAYOUTS[layout]
+
+
+def _unpacked(
+    compressed: Tensor, plain: Tensor, values: Tensor, shape: list[int], layout: torch.layout
+) -> Tensor:
+    leading = 3 if layout in BLOCKED else 1
+    if not 0 <= values.dim() - leading <= len(shape) - 2 or 0 in values.shape[1:leading]:
+        raise _damaged(f"expected values for shape {shape}, got shape {list(values.shape)}")
+    if plain.device != compressed.device:
+        raise _damaged(f"expected indices on {compressed.device}, got some on {plain.device}")
+    format = Format.of_ragged(values, shape, layout)
+    if _compact.has_short_indices(format) and not _compact.is_packed(plain):
+        raise _damaged(f"expected 'plain_indices' of uint8 in format version 2, got {plain.dtype}")
+    try:
+        return _compact.unpacked(compressed, plain, values.shape[0], format)
+    except RuntimeError as error:
+        raise _damaged(str(error)) from error
+
+
+def allow_numpy_sizes() -> None:
+    """Lets `weights_only=True` read NumPy's integer scalars, which release 0.1 left in shapes."""
+    numpy: Any = sys.modules.get("numpy")  # torch imports it if it is there.
+    if numpy is None:
+        return
+    scalar = numpy.int64(0).__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    dtypes = {type(numpy.dtype(code)) for code in numpy.typecodes["AllInteger"]}
+    torch.serialization.add_safe_globals([*names, numpy.dtype, *dtypes])
+
+
+def _is_int64(field: object) -> bool:
+    return isinstance(field, Integral) and not isinstance(field, bool) and abs(int(field)) < 2**63
+
+
+def _damaged(reason: str) -> RuntimeError:
+    return RuntimeError(f"the saved RaggedSparse is damaged: {reason}")

@@ -1,0 +1,108 @@
+"""Attention that stores no score, and masks for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.arguments import block_sides, integer, integers, run
+from .._core.formats import Blocksize
+from .._core.library import ops
+from .._ragged.array import RaggedSparse
+from .conversion import ragged_from
+from .front import Sparse
+from .joining import cat
+
+__all__ = ["attention", "block_mask", "window_mask"]
+
+_PAIRS_AT_ONCE = 2**21
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Sparse,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    is_causal: bool = False,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Like `scaled_dot_product_attention` with the dense form of a sparse, bool `mask`.
+
+    `k` and `v` may have fewer heads than `q`. The mask's matrices may be rounded up to whole
+    blocks. `bias` is added to the scores. A row with no key gives zeros.
+    """
+    options = {"scale": scale, "bias": bias, "is_causal": is_causal, "dropout_p": dropout_p}
+    if isinstance(mask, RaggedSparse):
+        return mask._call("attention", ops._ragged.attention, q, k, v, *options.values())
+    return run("attention", ops.attention.default, q, k, v, mask, **options)
+
+
+def window_mask(
+    q_len: int,
+    kv_len: int,
+    before: int,
+    after: int = 0,
+    blocksize: Blocksize = 32,
+    *,
+    device: Any = None,
+) -> RaggedSparse:
+    """Query `i` sees key `i + kv_len - q_len`, the `before` keys before it and `after` after."""
+    sizes = q_len, kv_len, before, after, block_sides(blocksize)
+    arrays = run(
+        "window_mask", ops._ragged.window_mask, *sizes, torch.empty(0, device=device).device
+    )
+    return RaggedSparse._from_operator(arrays, torch.sparse_bsr)
+
+
+def block_mask(
+    mask_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    B: int | None,
+    H: int | None,
+    q_len: int,
+    kv_len: int,
+    blocksize: Blocksize = 32,
+    *,
+    device: Any = None,
+) -> RaggedSparse:
+    """A `(B or 1, H or 1, ...)` BSR mask from FlexAttention's `mask_mod(b, h, q_index, kv_index)`.
+
+    It asks about every pair, a few million at a time.
+    """
+    name = "block_mask"
+    sizes = [integer(name, "a size", 1 if n is None else n) for n in (B, H, q_len, kv_len)]
+    sides = integers(name, "blocksize", blocksize)
+    if min(sizes) < 0 or len(sides) not in (1, 2) or min(sides) < 1:
+        raise RuntimeError(
+            f"sparse_ext::{name}: expected sizes that are not negative and a positive blocksize, "
+            f"got {sizes} and {blocksize}"
+        )
+    height, width = sides[0], sides[-1]
+    batch, heads, queries, keys = (torch.arange(size, device=device) for size in sizes)
+    for axis in (3, 2, 1, 0):
+        mask_mod = torch.vmap(mask_mod, tuple(0 if each == axis else None for each in range(4)))
+
+    def piece(rows: Tensor, columns: Tensor) -> RaggedSparse:
+        shape = len(batch), len(heads), len(rows), len(columns)
+        flags = (
+            mask_mod(batch, heads, rows, columns) if all(shape) else rows.new_zeros(shape).bool()
+        )
+        if flags.dtype != torch.bool or flags.shape != shape:
+            raise RuntimeError(
+                f"sparse_ext::{name}: expected mask_mod to give one bool, got {flags.dtype} of "
+                f"shape {list(flags.shape[4:])}"
+            )
+        padding = 0, -len(columns) % width, 0, -len(rows) % height
+        flags = torch.nn.functional.pad(flags, padding) if any(padding) else flags
+        return ragged_from(name, flags, torch.sparse_bsr, (height, width))
+
+    blocks = max(_PAIRS_AT_ONCE // max(len(batch) * len(heads) * height * width, 1), 1)
+    across = max(min(blocks, -(-len(keys) // width)), 1)
+    strips = (
+        cat([piece(rows, columns) for columns in keys.split(across * width)], -1)
+        for rows in queries.split(blocks // across * height)
+    )
+    return cat(strips, -2)

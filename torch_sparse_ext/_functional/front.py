@@ -1,0 +1,58 @@
+"""Sends a call to the operator for torch's sparse tensors, or to the one for RaggedSparse."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core.arguments import run
+from .._core.formats import LAYOUTS, compressed_like
+from .._core.library import ops
+from .._ragged.array import RaggedSparse
+
+Sparse = Tensor | RaggedSparse
+S = TypeVar("S", Tensor, RaggedSparse)
+
+
+def call(operator: str, s: Sparse, *arguments: Any, name: str = "", **options: Any) -> Any:
+    """`options` are in the order of the schema. Errors give `name`, or else `operator`."""
+    if isinstance(s, RaggedSparse):
+        return s._call(
+            name or operator, getattr(ops._ragged, operator), *arguments, *options.values()
+        )
+    return run(name or operator, getattr(ops, operator).default, s, *arguments, **options)
+
+
+def flattened(operands: Sequence[Sparse]) -> tuple[list[Tensor], list[int], list[int]]:
+    """The arrays, layouts and shapes, as `operands` in csrc/native/front.h takes them."""
+    arrays: list[Tensor] = []
+    layouts: list[int] = []
+    shapes: list[int] = []
+    for s in operands:
+        if isinstance(s, RaggedSparse):
+            arrays += s.compressed_indices, s.plain_indices, s.values
+            shapes += len(s.shape), *s.shape
+            layouts.append(LAYOUTS.index(s.layout))
+        else:
+            arrays.append(s)
+            layouts.append(0)
+    return arrays, layouts, shapes
+
+
+def call_for_several(
+    name: str, operator: Any, operands: Sequence[Sparse], *arguments: Any, layout: Any = None
+) -> Any:
+    """An overload of `_ragged` for operands of either kind. The first gives the default layout."""
+    result = run(name, operator, *flattened(operands), *arguments)
+    if len(result) == 1:
+        return result[0]
+    return RaggedSparse._from_operator(result, layout or compressed_like(operands[0].layout))
+
+
+def shape_of(name: str, argument: str, tensor: Sparse) -> torch.Size:
+    if not isinstance(tensor, (Tensor, RaggedSparse)):
+        raise TypeError(
+            f"sparse_ext::{name}: expected {argument} to be a tensor, got {type(tensor).__name__}"
+        )
+    return tensor.shape

@@ -1,0 +1,66 @@
+"""One sparse tensor out of several. The first gives the layout and the block size."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from .. import _internals as _private
+from .._core.arguments import integer, run
+from .._core.formats import LAYOUTS, compressed_like
+from .._core.library import ops
+from .._ragged.array import RaggedSparse
+from .front import Sparse, call_for_several, flattened
+
+__all__ = ["block_diag", "cat", "stack"]
+
+
+def _listed(name: str, matrices: Iterable[Sparse]) -> list[Sparse]:
+    items = list(matrices)
+    for matrix in items:
+        if not isinstance(matrix, (Tensor, RaggedSparse)) or matrix.layout not in LAYOUTS:
+            found = "a strided tensor" if isinstance(matrix, Tensor) else type(matrix).__name__
+            raise TypeError(f"sparse_ext::{name}: expected sparse matrices, got {found}")
+    if not items:
+        raise RuntimeError(f"sparse_ext::{name}: expected at least one matrix, got none")
+    return items
+
+
+def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
+    """A batch of sparse tensors of one shape and any NSEs. It works as a DataLoader's collate_fn.
+
+    COO gives CSR. Vectors become a matrix's rows.
+    """
+    items = _listed("stack", matrices)
+    for matrix in items:
+        if matrix.shape != items[0].shape:
+            raise RuntimeError(
+                "sparse_ext::stack: expected matrices of one shape, "
+                f"got {list(items[0].shape)} and {list(matrix.shape)}"
+            )
+    result = run("stack", ops._ragged.stack, *flattened(items)[:2], items[0].shape)
+    return RaggedSparse._from_operator(result, compressed_like(items[0].layout))
+
+
+_private.register_collation(RaggedSparse, stack)
+
+
+def _joined(name: str, matrices: Iterable[Sparse], *arguments: Any) -> Any:
+    items = _listed(name, matrices)
+    if all(isinstance(matrix, Tensor) for matrix in items):
+        return run(name, getattr(ops, name).default, items, *arguments)
+    return call_for_several(name, getattr(ops._ragged, name), items, *arguments)
+
+
+def cat(tensors: Iterable[Sparse], dim: int = 0) -> Any:
+    """Like `torch.cat`, along any dimension. The result is ragged if any input is."""
+    return _joined("cat", tensors, integer("cat", "dim", dim))
+
+
+def block_diag(*matrices: Any) -> Any:
+    """Like `torch.block_diag`: the way to batch graphs of different sizes.
+
+    The matrices may also come as one list. Their batches broadcast.
+    """
+    is_list = len(matrices) == 1 and isinstance(matrices[0], (list, tuple))
+    return _joined("block_diag", matrices[0] if is_list else matrices)

@@ -1,0 +1,70 @@
+"""TripletPlan: the sorting of triplets, done once for many values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.arguments import block_sides, index_tensors, integers, run
+from .._core.formats import BLOCKED, Blocksize
+from .._core.library import ops
+from .._ragged.array import RaggedSparse
+
+__all__ = ["TripletPlan"]
+
+_NAME = "TripletPlan"
+
+
+class TripletPlan:
+    """`plan(values)` is `RaggedSparse.from_triplets(values, indices, size, ...)`.
+
+    Its results share one pattern, on the device of `indices`, or else the default one.
+    """
+
+    __module__ = "torch_sparse_ext"
+
+    def __init__(
+        self,
+        indices: Any,
+        size: Sequence[int],
+        *,
+        layout: torch.layout = torch.sparse_csr,
+        blocksize: Blocksize | None = None,
+    ) -> None:
+        arrays = index_tensors(_NAME, indices, torch.empty(0))
+        sparse_dim = sum(len(array) if array.dim() > 1 else 1 for array in arrays)
+        self.shape, self.layout = torch.Size(integers(_NAME, "size", size)), layout
+        if not 2 <= sparse_dim <= len(self.shape) or min(self.shape) < 0:
+            raise RuntimeError(
+                f"sparse_ext::{_NAME}: expected indices for at least 2 dimensions of a size that "
+                f"is not negative, got {sparse_dim} and {list(self.shape)}"
+            )
+        cells, sides = tuple(self.shape[:sparse_dim]), block_sides(blocksize)
+        *self._pattern, self._offsets, self._order = run(
+            _NAME, ops._ragged.plan_triplets, arrays, cells, layout, sides
+        )
+        block = integers(_NAME, "blocksize", sides) if layout in BLOCKED else []
+        self._block = block * 2 if len(block) == 1 else block
+        self._dense_dim = len(self.shape) - sparse_dim
+
+    def __call__(self, values: Tensor) -> RaggedSparse:
+        dense_shape = self.shape[len(self.shape) - self._dense_dim :]
+        expected = (self._order.shape[0], *dense_shape)
+        is_strided = isinstance(values, Tensor) and values.layout == torch.strided
+        if not is_strided or values.shape != expected or values.device != self._order.device:
+            found = (
+                f"{list(values.shape)} on {values.device}" if is_strided else type(values).__name__
+            )
+            raise RuntimeError(
+                f"sparse_ext::{_NAME}: expected strided values of shape {list(expected)} on "
+                f"{self._order.device}, got {found}"
+            )
+        sums = run(_NAME, ops._sum_lines.default, values, self._offsets, self._order)
+        if self._block:
+            sums = sums.view(self._pattern[1].shape[0], *self._block, *dense_shape)
+        return RaggedSparse._of((*self._pattern, sums), self.shape, self.layout)
+
+    def __repr__(self) -> str:
+        sizes = f"triplets={self._order.shape[0]}, total_nse={self._pattern[1].shape[0]}"
+        return f"{_NAME}(shape={tuple(self.shape)}, layout={self.layout}, {sizes})"

@@ -1,0 +1,55 @@
+"""How a weight's entries move when it gets another pattern."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._core.library import ops
+from .._functional.conversion import ragged_from
+from .._functional.front import Sparse, shape_of
+from .._ragged.array import RaggedSparse
+
+_NAME = "set_pattern"
+
+
+def _grid(r: RaggedSparse, values: Tensor) -> RaggedSparse:
+    """One CSR matrix with an element for each entry, in their order."""
+    shape = len(r.compressed_indices) - 1, r._format().width
+    return RaggedSparse._of(
+        (r.compressed_indices, r.plain_indices, values), shape, torch.sparse_csr
+    )
+
+
+def change(old: RaggedSparse, mask: Sparse) -> tuple[RaggedSparse, Callable[[Tensor], Tensor]]:
+    """The mask in the layout of `old`, and a function that takes a tensor over the old entries to
+    one over the new. It leaves any other tensor, such as a count of steps, as it is.
+    """
+    shape = old.shape[: old.ndim - old.dense_dim]
+    if shape_of(_NAME, "mask", mask) != shape or (mask.dtype, mask.device) != (
+        torch.bool,
+        old.device,
+    ):
+        raise RuntimeError(
+            f"sparse_ext::{_NAME}: expected a bool mask of shape {list(shape)} on {old.device}, "
+            f"got {mask.dtype} of shape {list(mask.shape)} on {mask.device}"
+        )
+    new = ragged_from(_NAME, mask, old.layout, old.blocksize, dense_dim=0)
+    if mask.layout != torch.strided:  # It may store False.
+        new = new.filter(new.values.flatten(1).any(1) if old.blocksize else new.values)
+    if len(new.values) < 2**31:
+        new = new._with_indices(lambda index: index.to(old.plain_indices.dtype), new.values)
+    numbers = _grid(old, torch.arange(1, len(old.values) + 1, device=old.device))
+    everywhere = _grid(new, new.values.new_ones(len(new.values)))
+    source = ragged_from(_NAME, numbers, torch.sparse_csr, mask=everywhere).values - 1
+    is_masked = ~new.values.view(new.values.shape + (1,) * old.dense_dim)
+    old_shape = old.values.shape
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.dim() != len(old_shape) or len(tensor) != old_shape[0]:
+            return tensor
+        moved = ops._take.default(tensor, source.to(tensor.device))
+        is_whole = tensor.shape == old_shape  # A factored optimizer's state is not.
+        return moved.masked_fill_(is_masked.to(tensor.device), 0) if is_whole else moved
+
+    return new, move
