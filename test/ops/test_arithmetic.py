@@ -17,7 +17,7 @@ from calls import ComponentCalls
 from checks import assert_stores, check_against_dense
 from oracle import BSR, CSR, dense_of, stored_in
 from strategies import ARITHMETIC, Case, cases, cases_of_shape, every_kind, name_of
-from torch_sparse_ext._ragged.elementwise import TORCH_FUNCTIONS
+from torch_sparse_ext._ragged.methods import TORCH_FUNCTIONS
 
 SHAPE = (2, 4, 6)
 RAGGED = every_kind(SHAPE)[5:]

@@ -248,7 +248,7 @@ def test_window_mask(device, queries, keys, before, after, blocksize):
 @settings(max_examples=settings().max_examples // 4)
 @given(lengths, lengths, blocksizes, st.sampled_from([None, 2]), st.sampled_from([100, 2**21]))
 def test_block_mask(monkeypatch, queries, keys, blocksize, heads, pairs_at_once):
-    monkeypatch.setattr(tse._attention, "_PAIRS_AT_ONCE", pairs_at_once)
+    monkeypatch.setattr(tse._functional.attention, "_PAIRS_AT_ONCE", pairs_at_once)
     documents = torch.randint(3, (3, 20)).sort().values
 
     def mask_mod(b, h, query, key):

@@ -56,7 +56,10 @@ class EmulatedGraph(TorchDispatchMode):
         devices.emulation().emulation_set_capturing(True)
         try:
             # Python reads flags on the host where it takes a tensor for the CPU's.
-            with self, mock.patch("torch_sparse_ext._internals.has_data", return_value=False):
+            with (
+                self,
+                mock.patch("torch_sparse_ext._internals.tensors.has_data", return_value=False),
+            ):
                 yield
         finally:
             devices.emulation().emulation_set_capturing(False)

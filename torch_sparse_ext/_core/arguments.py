@@ -1,13 +1,19 @@
-"""Arguments as people have them, and errors that name the function that they called."""
+"""Turns what users pass into what operators take, and names the called function in errors."""
 
 import operator
 import re
 from collections.abc import Callable, Sequence
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+# An (ndim, n) array, or a vector for each dimension.
+Triplets = Union[Tensor, "ndarray", Sequence[Union[Tensor, "ndarray", Sequence[int]]]]
 
 _OPERATOR = re.compile(r"^sparse_ext::\S+: ")
 _WRONG_TYPE = re.compile(r"^sparse_ext::\S+\(\) (?:Expected|expected) (.*)")

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .. import _internals as _private
-from . import library as _library  # noqa: F401
+from .._internals import tracing
+from . import library  # noqa: F401
 from .formats import Format
 
 Code = Sequence[int]
@@ -24,7 +24,7 @@ def _fake(function: F) -> F:
 
 def _unknown_size() -> Size:
     size = torch.library.get_ctx().new_dynamic_size()
-    _private.allow_unused(size)
+    tracing.allow_unused(size)
     return size
 
 

@@ -17,6 +17,7 @@ TRANSPOSED = {
     torch.sparse_bsc: torch.sparse_bsr,
 }
 
+Arrays = Sequence[torch.Tensor]  # compressed_indices, plain_indices, values
 Blocksize = int | Sequence[int]
 
 

@@ -50,7 +50,7 @@ except OSError as error:
 ops = torch.ops.sparse_ext
 
 
-def build_info() -> dict[str, Any]:
+def build_info() -> dict[str, str | bool | None]:
     """What the library was built for, and the CPU instruction set that it uses here.
 
     `cuda` is the version of nvcc, or None, in which case `cuda_omitted_because` says why.

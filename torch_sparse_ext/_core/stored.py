@@ -1,6 +1,5 @@
 """The stored form of a RaggedSparse, shared by pickles and state dicts. See docs/saving.md."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import packing as _compact
+from . import packing
 from .formats import BLOCKED, LAYOUTS, Format
 
 PLAIN, COMPACT = 1, 2  # The versions. Only a module's state can be compact.
@@ -68,23 +67,12 @@ def _unpacked(
     if plain.device != compressed.device:
         raise _damaged(f"expected indices on {compressed.device}, got some on {plain.device}")
     format = Format.of_ragged(values, shape, layout)
-    if _compact.has_short_indices(format) and not _compact.is_packed(plain):
+    if packing.has_short_indices(format) and not packing.is_packed(plain):
         raise _damaged(f"expected 'plain_indices' of uint8 in format version 2, got {plain.dtype}")
     try:
-        return _compact.unpacked(compressed, plain, values.shape[0], format)
+        return packing.unpacked(compressed, plain, values.shape[0], format)
     except RuntimeError as error:
         raise _damaged(str(error)) from error
-
-
-def allow_numpy_sizes() -> None:
-    """Lets `weights_only=True` read NumPy's integer scalars, which release 0.1 left in shapes."""
-    numpy: Any = sys.modules.get("numpy")  # torch imports it if it is there.
-    if numpy is None:
-        return
-    scalar = numpy.int64(0).__reduce__()[0]
-    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-    dtypes = {type(numpy.dtype(code)) for code in numpy.typecodes["AllInteger"]}
-    torch.serialization.add_safe_globals([*names, numpy.dtype, *dtypes])
 
 
 def _is_int64(field: object) -> bool:

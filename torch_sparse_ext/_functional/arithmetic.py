@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from .._core.arguments import is_number, run
+from .._core.errors import refuse_to_fill
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
-from .._ragged.protocols import is_sparse, refuse_to_fill
+from .._ragged.array import RaggedSparse, Sparse, is_sparse
 from .front import call_for_several
 
-__all__ = ["add", "mul"]
+Operand = Sparse | complex
 
 
 def _check(name: str, a: Any, b: Any) -> None:
@@ -22,12 +22,16 @@ def _check(name: str, a: Any, b: Any) -> None:
         )
 
 
-def add(a: Any, b: Any, *, alpha: Any = 1) -> Any:
+def add(a: Operand, b: Operand, *, alpha: complex = 1) -> Sparse:
     """`a + alpha * b`, on the union of two patterns. Entries that cancel stay stored.
 
     With a strided operand the result is strided. The only number that can be added is 0.
     """
     _check("add", a, b)
+    return _added(a, b, alpha)
+
+
+def _added(a: Any, b: Any, alpha: Any) -> Sparse:
     if is_number(a) or is_number(b):
         if (a if is_number(a) else b) != 0:
             refuse_to_fill("add", "adding a number")
@@ -40,9 +44,13 @@ def add(a: Any, b: Any, *, alpha: Any = 1) -> Any:
     return r._call("add", ops._ragged.add_strided, x, r is a, alpha)
 
 
-def mul(a: Any, b: Any) -> Any:
+def mul(a: Operand, b: Operand) -> Sparse:
     """`a * b`, on the intersection of two patterns. A strided one is read only at the other's."""
     _check("mul", a, b)
+    return _multiplied(a, b)
+
+
+def _multiplied(a: Any, b: Any) -> Sparse:
     s, other = (a, b) if is_sparse(a) else (b, a)
     if is_sparse(other) and (isinstance(s, RaggedSparse) or isinstance(other, RaggedSparse)):
         return call_for_several("mul", ops._ragged.mul, (a, b))

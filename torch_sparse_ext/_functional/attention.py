@@ -1,20 +1,17 @@
 """Attention that stores no score, and masks for it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from .._core.arguments import block_sides, integer, integers, run
 from .._core.formats import Blocksize
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
+from .._ragged.array import RaggedSparse, Sparse
 from .conversion import ragged_from
-from .front import Sparse
 from .joining import cat
-
-__all__ = ["attention", "block_mask", "window_mask"]
 
 _PAIRS_AT_ONCE = 2**21
 
@@ -48,7 +45,7 @@ def window_mask(
     after: int = 0,
     blocksize: Blocksize = 32,
     *,
-    device: Any = None,
+    device: Device = None,
 ) -> RaggedSparse:
     """Query `i` sees key `i + kv_len - q_len`, the `before` keys before it and `after` after."""
     sizes = q_len, kv_len, before, after, block_sides(blocksize)
@@ -66,7 +63,7 @@ def block_mask(
     kv_len: int,
     blocksize: Blocksize = 32,
     *,
-    device: Any = None,
+    device: Device = None,
 ) -> RaggedSparse:
     """A `(B or 1, H or 1, ...)` BSR mask from FlexAttention's `mask_mod(b, h, q_index, kv_index)`.
 

@@ -6,23 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import block_sides, index_tensors, run
+from .._core.arguments import Triplets, block_sides, index_tensors, run
 from .._core.formats import BLOCKED, Blocksize
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
-from .._ragged.protocols import is_sparse
-from .front import Sparse, call, call_for_several
-
-__all__ = [
-    "from_triplets",
-    "to_dense",
-    "to_ragged",
-    "to_sparse_bsc",
-    "to_sparse_bsr",
-    "to_sparse_coo",
-    "to_sparse_csc",
-    "to_sparse_csr",
-]
+from .._ragged.array import RaggedSparse, Sparse, is_sparse
+from .front import call, call_for_several
 
 
 def _to_compressed(
@@ -150,7 +138,7 @@ def ragged_from(
 
 def from_triplets(
     values: Tensor,
-    indices: Any,
+    indices: Triplets,
     size: Sequence[int],
     *,
     layout: torch.layout = torch.sparse_coo,

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from .._core.arguments import run
+from .._core.arguments import run, wrapped_dim
+from .._core.errors import refuse
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
-from .front import S, Sparse, call
-
-__all__ = ["diag", "diagonal", "tril", "triu"]
+from .._ragged.array import RaggedSparse, Sparse, method
+from .._ragged.methods import implements
+from .conversion import to_ragged
+from .front import S, call
 
 
 def diagonal(s: Sparse, offset: int = 0) -> Tensor:
@@ -27,11 +28,44 @@ def _triangle(name: str, s: S, diagonal: int) -> S:
     return call(name, s, diagonal)
 
 
+@method("tril", also=[torch.tril])
 def tril(s: S, diagonal: int = 0) -> S:
     """Like `torch.tril`. Entries above the triangle go, and blocks on its edge get zeros."""
     return _triangle("tril", s, diagonal)
 
 
+@method("triu", also=[torch.triu])
 def triu(s: S, diagonal: int = 0) -> S:
     """Like `torch.triu`. Entries below the triangle go, and blocks on its edge get zeros."""
     return _triangle("triu", s, diagonal)
+
+
+@implements(torch.diagonal)
+def _torchs_diagonal(r: RaggedSparse, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """torch's default dimensions are the first two, and the diagonal becomes the last."""
+    row = r.ndim - r.dense_dim - 2
+    dims = [wrapped_dim("diagonal", dim, r.ndim) for dim in (dim1, dim2)]
+    if dims[0] == dims[1]:
+        raise RuntimeError(f"sparse_ext::diagonal: expected two dimensions, got {dim1} twice")
+    if dims == [row, row + 1]:
+        return diagonal(r, offset).movedim(row, -1)
+    others = [dim for dim in range(r.ndim) if dim not in dims]
+    moved = to_ragged(r, r.layout, dense_dim=0).permute(*others, *dims)
+    return diagonal(moved, offset)
+
+
+@implements(torch.diag)
+def _torchs_diag(r: RaggedSparse, diagonal: int = 0) -> Tensor:
+    if r.ndim != 2:
+        refuse("diag of more than one matrix", "diagonal")
+    return r.diagonal(diagonal)
+
+
+@method("diagonal")
+def _diagonal_method(
+    self: RaggedSparse, offset: int = 0, dim1: int | None = None, dim2: int | None = None
+) -> Tensor:
+    """Each matrix's diagonal, or with dimensions what `torch.diagonal` gives."""
+    if dim1 is None and dim2 is None:
+        return diagonal(self, offset)
+    return _torchs_diagonal(self, offset, dim1 or 0, 1 if dim2 is None else dim2)

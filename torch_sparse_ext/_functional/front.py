@@ -9,9 +9,8 @@ from torch import Tensor
 from .._core.arguments import run
 from .._core.formats import LAYOUTS, compressed_like
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
+from .._ragged.array import RaggedSparse, Sparse
 
-Sparse = Tensor | RaggedSparse
 S = TypeVar("S", Tensor, RaggedSparse)
 
 

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import batches as _batches
-from .._core.arguments import integer, run, tensor_of
-from .._core.batches import NAME, bad_subscript
+from .._core.arguments import integer, run, tensor_of, wrapped_dim
+from .._core.errors import refuse
 from .._core.formats import BLOCKED, COLUMN_MAJOR, TRANSPOSED
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
-from .._ragged.protocols import refuse
+from .._ragged.array import RaggedSparse, Sparse, method
+from . import batches
+from .batches import NAME, bad_subscript
 from .front import S, call
 
-__all__ = ["index_select"]
 
-
+@method("index_select", also=[torch.index_select])
 def index_select(s: S, dim: int, index: Tensor) -> S:
     """Like `torch.index_select`. The layout is kept."""
     return call("index_select", s, dim, index)
@@ -66,7 +65,7 @@ def _one_for_each_dim(items: list[Any], r: RaggedSparse) -> list[Any]:
     return [*items[:gap], *[slice(None)] * left, *items[gap + 1 :]]
 
 
-def _with_flat_mask(r: RaggedSparse, items: list[Any]) -> tuple[RaggedSparse, list[Any]]:
+def _with_flat_mask(r: RaggedSparse, items: list[Any]) -> tuple[Any, list[Any]]:
     """Merges the dimensions under a mask into one of them. The others get size 1, and index 0."""
     places = [place for place, item in enumerate(items) if _is_mask(item) and item.dim() > 1]
     if not places:
@@ -81,15 +80,20 @@ def _with_flat_mask(r: RaggedSparse, items: list[Any]) -> tuple[RaggedSparse, li
     flat = [mask.flatten() if dim == merged else 0 for dim in range(first, end)]
     cuts_blocks = r.layout in BLOCKED and first < sparse_dim and end > sparse_dim - 2
     shape = [*r.shape[:first], *sizes, *r.shape[end:]]
-    r = r.reshape(shape, blocksize=1 if cuts_blocks else None, dense_dim=r.dense_dim)
-    return r, [*items[: places[0]], *flat, *items[places[0] + 1 :]]
+    flattened = r.reshape(shape, blocksize=1 if cuts_blocks else None, dense_dim=r.dense_dim)
+    return flattened, [*items[: places[0]], *flat, *items[places[0] + 1 :]]
 
 
-def subscript(r: RaggedSparse, index: Any) -> Any:
-    """`r[index]`. One operator cuts every dimension, and a reshape then drops and adds some."""
+@method("__getitem__")
+def _subscript(r: RaggedSparse, index: object) -> Sparse:
+    """As on a tensor, with one tensor at most. Without a matrix dimension the result is COO.
+
+    An int or a plain slice of the first batch dimension shares the values. Otherwise one operator
+    cuts every dimension, and a reshape then drops and adds some.
+    """
     items = [_as_item(item) for item in (index if isinstance(index, tuple) else (index,))]
-    if r.ndim - r.dense_dim > 2 and len(items) == 1 and _batches.is_part(items[0]):
-        return RaggedSparse._of(*_batches.part(r._arguments()[:3], r._format(), items[0]), r.layout)
+    if r.ndim - r.dense_dim > 2 and len(items) == 1 and batches.is_part(items[0]):
+        return RaggedSparse._of(*batches.part(r._arguments()[:3], r._format(), items[0]), r.layout)
     r, items = _with_flat_mask(r, _one_for_each_dim(items, r))
     own = [item for item in items if item is not None]
     slices: list[int] = []
@@ -97,7 +101,7 @@ def subscript(r: RaggedSparse, index: Any) -> Any:
     for dim, (item, size) in enumerate(zip(own, r.shape, strict=True)):
         if isinstance(item, Tensor):
             listed = (dim, item.flatten())
-        slices.extend((0, 1, size) if isinstance(item, Tensor) else _batches.cut(item, size))
+        slices.extend((0, 1, size) if isinstance(item, Tensor) else batches.cut(item, size))
     cut = r._call(NAME, ops._ragged.subscript, slices, *listed)
 
     # The new sizes that each dimension stands for, with those that None adds after it.
@@ -129,7 +133,7 @@ def subscript(r: RaggedSparse, index: Any) -> Any:
     )
 
 
-def unbound(r: RaggedSparse, dim: int) -> tuple[Any, ...]:
+def _slices_along(r: RaggedSparse, dim: int) -> tuple[Sparse, ...]:
     """Each `r[..., i]` along `dim`, in linear time. The backward pass is linear too."""
     row = r.ndim - r.dense_dim - 2
     shape = (*r.shape[:dim], *r.shape[dim + 1 :])
@@ -140,12 +144,40 @@ def unbound(r: RaggedSparse, dim: int) -> tuple[Any, ...]:
     if dim >= row:
         by_rows = run(NAME, ops._ragged.to_ragged, *r._arguments(), torch.sparse_csr, *[None] * 4)
         r = RaggedSparse._from_operator(by_rows, torch.sparse_csr, r)
-    front = r.movedim(dim, 0) if dim > 0 else r
+    front: Any = r.movedim(dim, 0) if dim > 0 else r
     if dim >= row:
         cells = math.prod(shape[: row + 1])
         front = front.reshape(front.shape[0], 1, cells, *shape[row + 1 :], dense_dim=r.dense_dim)
-    items = _batches.items(front._arguments()[:3], front._format())
+    items = batches.items(front._arguments()[:3], front._format())
     parts = tuple(RaggedSparse._of(arrays, front.shape[1:], r.layout) for arrays in items)
     if dim < row:
         return parts
     return tuple(p.reshape(shape, layout=torch.sparse_coo, dense_dim=r.dense_dim) for p in parts)
+
+
+@method("unbind", also=[torch.unbind])
+def _unbind(self: RaggedSparse, dim: int = 0) -> tuple[Sparse, ...]:
+    return _slices_along(self, wrapped_dim("unbind", dim, self.ndim))
+
+
+@method("select", also=[torch.select])
+def _select(self: RaggedSparse, dim: int, index: int) -> Sparse:
+    before = [slice(None)] * wrapped_dim("select", dim, self.ndim)
+    return self[(*before, integer("select", "index", index))]
+
+
+@method("filter")
+def _filter(self: RaggedSparse, keep: Sparse) -> RaggedSparse:
+    """Only the entries where `keep`, a bool for each, is true. It may be like `r > 0.5`."""
+    if isinstance(keep, RaggedSparse):
+        if keep.plain_indices is not self.plain_indices:
+            refuse("a filter with another pattern", "`r * mask`")
+        keep = keep.values
+    return self._call("filter", ops._ragged.filter, keep)
+
+
+@method("coordinates")
+def _coordinates(self: RaggedSparse) -> Tensor:
+    """(batch dimensions + 2, total_nse) int64, in the order of `values`. It counts blocks."""
+    dims = list(range(self.ndim - self.dense_dim))
+    return self._call("coordinates", ops._ragged.coordinates, dims)

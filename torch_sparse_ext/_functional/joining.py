@@ -1,18 +1,18 @@
 """One sparse tensor out of several. The first gives the layout and the block size."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
+import torch
 from torch import Tensor
 
-from .. import _internals as _private
 from .._core.arguments import integer, run
 from .._core.formats import LAYOUTS, compressed_like
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
-from .front import Sparse, call_for_several, flattened
-
-__all__ = ["block_diag", "cat", "stack"]
+from .._internals import registries
+from .._ragged.array import RaggedSparse, Sparse
+from .._ragged.methods import implements
+from .front import call_for_several, flattened
 
 
 def _listed(name: str, matrices: Iterable[Sparse]) -> list[Sparse]:
@@ -42,7 +42,7 @@ def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
     return RaggedSparse._from_operator(result, compressed_like(items[0].layout))
 
 
-_private.register_collation(RaggedSparse, stack)
+registries.register_collation(RaggedSparse, stack)
 
 
 def _joined(name: str, matrices: Iterable[Sparse], *arguments: Any) -> Any:
@@ -52,15 +52,31 @@ def _joined(name: str, matrices: Iterable[Sparse], *arguments: Any) -> Any:
     return call_for_several(name, getattr(ops._ragged, name), items, *arguments)
 
 
-def cat(tensors: Iterable[Sparse], dim: int = 0) -> Any:
+@overload
+def cat(tensors: Iterable[RaggedSparse], dim: int = 0) -> RaggedSparse: ...
+@overload
+def cat(tensors: Iterable[Sparse], dim: int = 0) -> Sparse: ...
+def cat(tensors: Iterable[Sparse], dim: int = 0) -> Sparse:
     """Like `torch.cat`, along any dimension. The result is ragged if any input is."""
     return _joined("cat", tensors, integer("cat", "dim", dim))
 
 
-def block_diag(*matrices: Any) -> Any:
+def block_diag(*matrices: Sparse | Sequence[Sparse]) -> Sparse:
     """Like `torch.block_diag`: the way to batch graphs of different sizes.
 
     The matrices may also come as one list. Their batches broadcast.
     """
     is_list = len(matrices) == 1 and isinstance(matrices[0], (list, tuple))
-    return _joined("block_diag", matrices[0] if is_list else matrices)
+    listed: Any = matrices[0] if is_list else matrices
+    return _joined("block_diag", listed)
+
+
+@implements(torch.stack)
+def _torchs_stack(tensors: Iterable[Sparse], dim: int = 0) -> RaggedSparse:
+    return stack(tensors) if dim == 0 else stack(tensors).movedim(0, dim)
+
+
+implements(torch.cat, torch.concat, torch.concatenate)(cat)
+implements(torch.vstack)(lambda tensors: cat(tensors, 0))
+implements(torch.hstack)(lambda tensors: cat(tensors, 1))
+implements(torch.block_diag)(block_diag)

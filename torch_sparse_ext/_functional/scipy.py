@@ -1,20 +1,21 @@
 """To and from SciPy, which is imported only here and only when asked for."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .. import _internals as _private
 from .._core.arguments import run, tensor_of
 from .._core.formats import BLOCKED, Format
 from .._core.library import ops
-from .._ragged.array import RaggedSparse
+from .._internals import tensors
+from .._ragged.array import RaggedSparse, Sparse
 from .conversion import from_triplets, ragged_from, to_sparse_coo
-from .front import Sparse
 
-__all__ = ["from_scipy", "to_scipy"]
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
+
 
 _LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr}
 
@@ -61,7 +62,7 @@ def _arrays_to_lend(s: Sparse, layout: torch.layout) -> list[Tensor]:
     return [array.to("cpu", copy=isinstance(s, RaggedSparse)) for array in arrays]
 
 
-def from_scipy(m: Any) -> Tensor:
+def from_scipy(m: "sparray | spmatrix") -> Tensor:
     """A torch sparse tensor from a SciPy sparse array or matrix, whose indices may be in any order.
 
     CSR, CSC and BSR keep their layout, and share their memory if sorted and free of repeats. All
@@ -99,7 +100,7 @@ def from_scipy(m: Any) -> Tensor:
     return tensor(ragged_from("from_scipy", tensor(arrays), layout)._arguments()[:3])
 
 
-def to_scipy(s: Sparse) -> Any:
+def to_scipy(s: Sparse) -> "sparray":
     """A SciPy sparse array. It shares the memory of a torch tensor on the CPU where that is safe.
 
     CSR, CSC and BSR matrices keep their layout, and BSC becomes BSR. Batches and hybrid tensors
@@ -123,7 +124,7 @@ def to_scipy(s: Sparse) -> Any:
         return m
     if isinstance(s, RaggedSparse) or not s.is_sparse or s.dense_dim() > 0:
         s = run("to_scipy", to_sparse_coo, s, dense_dim=0)
-    indices, values = _private.coo_arrays(s)
+    indices, values = tensors.coo_arrays(s)
     format = Format(s.layout, False, (1, 1), 0, shape)
     run("to_scipy", ops._check_pattern.default, [indices], format.encode())
     return scipy.sparse.coo_array(

@@ -6,20 +6,13 @@ from typing import Any
 
 import torch
 
-from .._core.arguments import block_sides, integers, wrapped_dim
+from .._core.arguments import block_sides, integers, is_sequence, wrapped_dim
+from .._core.errors import refuse
 from .._core.formats import Blocksize
-from .._ragged.array import RaggedSparse
-from .front import S, Sparse, call, shape_of
-
-__all__ = [
-    "flatten",
-    "permute",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "unflatten",
-    "unsqueeze",
-]
+from .._core.library import ops
+from .._ragged.array import RaggedSparse, Sparse, method
+from .._ragged.methods import implements
+from .front import S, call, shape_of
 
 
 def reshape(
@@ -29,7 +22,7 @@ def reshape(
     layout: torch.layout | None = None,
     blocksize: Blocksize | None = None,
     dense_dim: int | None = None,
-) -> Any:
+) -> Sparse:
     """Like `torch.reshape`. Batch, sparse and dense dimensions may all merge and split.
 
     The result is a RaggedSparse if `s` is one, unless `layout` is COO. By default each side of a
@@ -54,6 +47,7 @@ def _replaced(shape: Sequence[int], first: int, last: int, sizes: Sequence[int])
     return [*shape[:first], *sizes, *shape[last + 1 :]]
 
 
+@method("transpose", also=[torch.transpose])
 def transpose(input: S, dim0: int, dim1: int) -> S:
     """Like `torch.transpose`, but the layout is kept. `RaggedSparse.mT` flips it, for free."""
     rank = len(shape_of("transpose", "input", input))
@@ -62,6 +56,7 @@ def transpose(input: S, dim0: int, dim1: int) -> S:
     return call("permute", input, dims, name="transpose")
 
 
+@method("flatten", also=[torch.flatten])
 def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
     """Like `torch.flatten`."""
     shape = shape_of("flatten", "input", input)
@@ -75,6 +70,7 @@ def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
     )
 
 
+@method("unflatten", also=[torch.unflatten])
 def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
     """Like `torch.unflatten`."""
     shape = shape_of("unflatten", "input", input)
@@ -93,6 +89,7 @@ def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
     return _reshaped("unflatten", input, _replaced(shape, dim, dim, parts))
 
 
+@method("squeeze", also=[torch.squeeze])
 def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
     """Like `torch.squeeze`."""
     rank = len(shape_of("squeeze", "input", input))
@@ -105,7 +102,62 @@ def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
     )
 
 
+@method("unsqueeze", also=[torch.unsqueeze])
 def unsqueeze(input: S, dim: int) -> S:
     """Like `torch.unsqueeze`."""
     dim = wrapped_dim("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
     return _reshaped("unsqueeze", input, _replaced(input.shape, dim, dim - 1, [1]))
+
+
+@method("reshape")
+def _reshape_method(
+    self: RaggedSparse,
+    *shape: int | Sequence[int],
+    layout: torch.layout | None = None,
+    blocksize: Blocksize | None = None,
+    dense_dim: int | None = None,
+) -> Sparse:
+    """Like `torch_sparse_ext.reshape`. The shape is a sequence, or its sizes one by one."""
+    sizes, sides = _one_or_several(shape), block_sides(blocksize)
+    if layout == torch.sparse_coo:
+        return self._call("reshape", ops._ragged.reshape_to_coo, sizes, sides, dense_dim)
+    return self._call(
+        "reshape", ops._ragged.reshape, sizes, layout, sides, dense_dim, layout=layout
+    )
+
+
+def _one_or_several(arguments: tuple[Any, ...]) -> Any:
+    """The sizes of `f(2, 3)` or of `f((2, 3))`."""
+    return arguments[0] if len(arguments) == 1 and is_sequence(arguments[0]) else arguments
+
+
+@method("permute", also=[torch.permute])
+def _permute_method(
+    self: RaggedSparse, *order: int | Sequence[int], dims: Sequence[int] = ()
+) -> RaggedSparse:
+    return permute(self, integers("permute", "dims", _one_or_several(order)) if order else dims)
+
+
+@method("movedim", also=[torch.movedim])
+def _movedim(self: RaggedSparse, source: int, destination: int) -> RaggedSparse:
+    dims = list(range(self.ndim))
+    moved = dims.pop(wrapped_dim("movedim", source, self.ndim))
+    dims.insert(wrapped_dim("movedim", destination, self.ndim), moved)
+    return permute(self, dims)
+
+
+@method("t", also=[torch.t])
+def _t(self: RaggedSparse) -> RaggedSparse:
+    if self.ndim != 2:
+        refuse("t() of more than one matrix", "mT")
+    return self.mT
+
+
+@method("expand", also=[torch.broadcast_to])
+def _expand(self: RaggedSparse, *sizes: int | Sequence[int]) -> RaggedSparse:
+    """Like `Tensor.expand`, but entries that repeat are copied."""
+    shape = integers("expand", "sizes", _one_or_several(sizes))
+    return self._call("expand", ops._ragged.expand, shape)
+
+
+implements(torch.reshape)(lambda r, shape: r.reshape(shape))

@@ -1,17 +1,14 @@
 """TripletPlan: the sorting of triplets, done once for many values."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.arguments import block_sides, index_tensors, integers, run
+from .._core.arguments import Triplets, block_sides, index_tensors, integers, run
 from .._core.formats import BLOCKED, Blocksize
 from .._core.library import ops
 from .._ragged.array import RaggedSparse
-
-__all__ = ["TripletPlan"]
 
 _NAME = "TripletPlan"
 
@@ -26,7 +23,7 @@ class TripletPlan:
 
     def __init__(
         self,
-        indices: Any,
+        indices: Triplets,
         size: Sequence[int],
         *,
         layout: torch.layout = torch.sparse_csr,

@@ -1,1 +1,3 @@
-"""What opens the files of earlier releases. Nothing else may depend on their ways."""
+"""What opens the files of earlier releases."""
+
+from . import numpy_sizes, operators  # noqa: F401

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _internals as _private
 from .._core.formats import LAYOUTS, Format
 from .._core.library import ops
+from .._internals import tensors
 
 Tensors = list[Tensor]
 
@@ -23,7 +23,7 @@ _ARRAYS = "(Tensor, Tensor, Tensor)"
 
 def _define(name: str, arguments: str, results: str, function: Callable[..., Any]) -> None:
     _LIBRARY.define(f"{name}({arguments}) -> {results}", tags=torch.Tag.pt2_compliant_tag)
-    for key in _private.COMPOSITE_KEYS:
+    for key in tensors.COMPOSITE_KEYS:
         _LIBRARY.impl(name, function, key)
 
 

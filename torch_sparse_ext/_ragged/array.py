@@ -1,29 +1,26 @@
 """RaggedSparse: a batch of compressed matrices with no padding."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
-import torch_sparse_ext as tse
-
-from .. import _internals as _private
-from .._core import stored as _stored
-from .._core.arguments import block_sides, index_tensors, integers, is_sequence, run
-from .._core.batches import Arrays
-from .._core.formats import BLOCKED, LAYOUTS, TRANSPOSED, Blocksize, Format
+from .._core import stored
+from .._core.arguments import Triplets, block_sides, index_tensors, integers, run
+from .._core.errors import refuse
+from .._core.formats import BLOCKED, LAYOUTS, TRANSPOSED, Arrays, Blocksize, Format
 from .._core.library import ops
-from . import display as _display
-from .elementwise import TORCH_FUNCTIONS
-from .methods import Methods
-from .protocols import is_sparse, refuse
+from .._internals import dynamo_operators, registries, tensors
+from . import display
+from .attributes import TensorAttributes
+from .methods import TORCH_FUNCTIONS, F, Methods, implements
 
-_MATMUL = ops._ragged.matmul
 _OPERANDS = ("input", "other", "exponent", "mat2")  # As torch names them.
 
 
-class RaggedSparse(Methods):
+class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
     """A batch of CSR, CSC, BSR or BSC matrices, each with its own number of entries.
 
     The batch is one compressed matrix whose compressed axis runs through all its matrices:
@@ -32,7 +29,8 @@ class RaggedSparse(Methods):
     - `plain_indices`: (total_nse,), sorted and unique within each line
     - `values`: (total_nse, *blocksize, *dense_shape), which carries the gradient
 
-    The constructor checks its arguments and copies nothing.
+    The constructor checks its arguments and copies nothing. The methods that compute are listed in
+    `Methods`.
     """
 
     __module__ = "torch_sparse_ext"  # Saved files name the class.
@@ -81,7 +79,7 @@ class RaggedSparse(Methods):
     @staticmethod
     def from_triplets(
         values: Tensor,
-        indices: Any,
+        indices: Triplets,
         size: Sequence[int],
         *,
         layout: torch.layout = torch.sparse_csr,
@@ -102,7 +100,7 @@ class RaggedSparse(Methods):
         # An operator searches anything but Python's own types for __torch_function__, slowly.
         shape = tuple(self.shape)
         layout = (
-            self.layout if torch.compiler.is_compiling() else _private.layout_number(self.layout)
+            self.layout if torch.compiler.is_compiling() else tensors.layout_number(self.layout)
         )
         return self.compressed_indices, self.plain_indices, self.values, shape, layout
 
@@ -172,6 +170,27 @@ class RaggedSparse(Methods):
             transposed._follow(self._followers, not self._is_transposed)
         return transposed
 
+    @property
+    def grad(self) -> "RaggedSparse | None":
+        """`values.grad` on the same pattern, or None."""
+        return None if self.values.grad is None else self._with(self.values.grad)
+
+    @property
+    def real(self) -> "RaggedSparse":
+        return self._with(self.values.real)
+
+    @property
+    def imag(self) -> "RaggedSparse":
+        return self._with(self.values.imag)
+
+    @property
+    def T(self) -> "RaggedSparse":
+        return self.mT if self.ndim == 2 else self.permute(list(reversed(range(self.ndim))))
+
+    @property
+    def mH(self) -> "RaggedSparse":
+        return self.mT.conj()
+
     def to_dense(self) -> Tensor:
         return self._call("to_dense", ops._ragged.to_dense)
 
@@ -208,6 +227,16 @@ class RaggedSparse(Methods):
             return self
         return self._with_indices(lambda index: index.to(values.device, **options), values)
 
+    def cpu(self) -> "RaggedSparse":
+        return self.to("cpu")
+
+    def cuda(self, device: Device = None, non_blocking: bool = False) -> "RaggedSparse":
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "RaggedSparse":
+        self.values.requires_grad_(requires_grad)
+        return self
+
     def detach(self) -> "RaggedSparse":
         return self._with(self.values.detach())
 
@@ -230,32 +259,6 @@ class RaggedSparse(Methods):
     def pin_memory(self) -> "RaggedSparse":
         return self._with_indices(Tensor.pin_memory, self.values.pin_memory())
 
-    def reshape(
-        self,
-        *shape: Any,
-        layout: torch.layout | None = None,
-        blocksize: Blocksize | None = None,
-        dense_dim: int | None = None,
-    ) -> Any:
-        """Like `torch_sparse_ext.reshape`. The shape is a sequence, or its sizes one by one."""
-        sizes = shape[0] if len(shape) == 1 and is_sequence(shape[0]) else shape
-        blocksize = block_sides(blocksize)
-        if layout == torch.sparse_coo:
-            return self._call("reshape", ops._ragged.reshape_to_coo, sizes, blocksize, dense_dim)
-        return self._call(
-            "reshape", ops._ragged.reshape, sizes, layout, blocksize, dense_dim, layout=layout
-        )
-
-    def __matmul__(self, other: Any) -> Any:
-        if is_sparse(other):
-            return tse.matmul(self, other)
-        return run("matmul", _MATMUL, *self._arguments(), other, True)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        if is_sparse(other):
-            return tse.matmul(other, self)
-        return run("matmul", _MATMUL, *self._arguments(), other, False)
-
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -265,7 +268,7 @@ class RaggedSparse(Methods):
         args = (*args, *[options.pop(key) for key in _OPERANDS if key in options])
         if options.pop("out", None) is not None:
             refuse("out=", "the result")
-        if function in TORCH_FUNCTIONS and not _private.may_have_swapped_operands():
+        if function in TORCH_FUNCTIONS and not dynamo_operators.may_have_swapped_operands():
             return TORCH_FUNCTIONS[function](*args, **options)
         is_ours = getattr(function, "namespace", None) == "sparse_ext"
         name = "" if is_ours else f"{getattr(function, '__name__', function)} "
@@ -277,36 +280,74 @@ class RaggedSparse(Methods):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> Any:
-        """As on a tensor, with one tensor at most. Without a matrix dimension the result is COO.
-
-        An int or a plain slice of the first batch dimension shares the values.
-        """
-        return tse._indexing.subscript(self, index)
-
     def __iter__(self) -> Iterator[Any]:
         return iter(self.unbind())
 
     def __reversed__(self) -> Iterator[Any]:
         return reversed(self.unbind())
 
+    # Python's and NumPy's defaults for these would give wrong answers.
+
+    __array_ufunc__ = None  # NumPy's operators then give up, and do not treat it as one object.
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse("conversion to a NumPy array", "to_dense() or to_scipy()")
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """torch.tensor tries this before it takes an object for a nested list."""
+        refuse("conversion to a strided array", "to_dense()")
+
+    __dlpack_device__ = __dlpack__
+
+    def __bool__(self) -> NoReturn:
+        refuse("a truth value", "`is None`, or values.any()")
+
+    def __contains__(self, item: object) -> NoReturn:
+        refuse("`in`", "values or to_dense()")
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        refuse("assignment to a part", "with_values, filter, + or cat")
+
     def __repr__(self) -> str:
-        fields = _display.description(self) + _display.first_entries(self)
+        fields = display.description(self) + display.first_entries(self)
         return f"RaggedSparse({', '.join(fields)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        header = _stored.header(self.shape, self.layout)
-        return dict(zip(_stored.KEYS, (header, *self._arguments()[:3]), strict=True))
+        header = stored.header(self.shape, self.layout)
+        return dict(zip(stored.KEYS, (header, *self._arguments()[:3]), strict=True))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        RaggedSparse.__init__(self, *_stored.arguments(state))
+        RaggedSparse.__init__(self, *stored.arguments(state))
 
 
-_private.register_pytree(
+Sparse = Tensor | RaggedSparse
+
+
+def is_sparse(x: object) -> bool:
+    return isinstance(x, RaggedSparse) or (isinstance(x, Tensor) and x.layout != torch.strided)
+
+
+def method(*names: str, also: Sequence[Callable[..., Any]] = ()) -> Callable[[F], F]:
+    """Makes a function these methods of RaggedSparse, and what torch's functions `also` do."""
+
+    def register(function: F) -> F:
+        for name in names:
+            assert name in Methods.__annotations__, f"{name} is missing from the table of methods"
+            setattr(RaggedSparse, name, function)
+        return implements(*also)(function)
+
+    return register
+
+
+registries.register_pytree(
     RaggedSparse,
-    _stored.ARRAYS,
+    stored.ARRAYS,
     lambda ragged: [LAYOUTS.index(ragged.layout), *ragged.shape],
     lambda arrays, context: RaggedSparse._of(arrays, context[1:], LAYOUTS[context[0]]),
 )
-_stored.allow_numpy_sizes()
 torch.serialization.add_safe_globals([RaggedSparse])
+implements(torch.clone)(lambda r: r.clone())
+implements(torch.detach)(lambda r: r.detach())
+implements(torch.numel)(RaggedSparse.numel)
+implements(torch.is_floating_point)(RaggedSparse.is_floating_point)
+implements(torch.is_complex)(RaggedSparse.is_complex)

@@ -1,14 +1,16 @@
-"""A tensor's attributes, for what has `values` and a `shape`."""
+"""The attributes that a RaggedSparse and a layer's weight share with a tensor."""
 
-from typing import Any
+from typing import overload
 
 import torch
 
 from .._core.arguments import wrapped_dim
 
 
-class Attributes:
-    values: Any
+class TensorAttributes:
+    """They follow from these two."""
+
+    values: torch.Tensor
     shape: torch.Size
 
     @property
@@ -42,7 +44,11 @@ class Attributes:
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[wrapped_dim("size", dim, self.ndim)]
 
     def numel(self) -> int:

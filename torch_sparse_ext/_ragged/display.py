@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _internals as _private
 from .._core.formats import COLUMN_MAJOR
+from .._internals import tensors
 
 _MOST_ENTRIES = 4
 _MOST_MATRICES = 32
@@ -34,7 +34,7 @@ def description(r: Any) -> list[str]:
 
 def first_entries(r: Any) -> list[str]:
     """The first stored elements, each with its coordinates. Nothing if there are no data."""
-    if not all(_private.has_data(array) for array in r._arguments()[:3]) or 0 in r.shape:
+    if not all(tensors.has_data(array) for array in r._arguments()[:3]) or 0 in r.shape:
         return []
     format, values = r._format(), r.values.detach()
     size = math.prod(format.entry_shape)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from .. import _internals as _private
+from .._internals import modules
 from .._ragged.array import RaggedSparse
 from ._layers import Linear, SparseLinear
 from ._weight import parameter_of
@@ -73,7 +73,7 @@ def _inherit(old: nn.Module, new: nn.Module) -> None:
     new.bias = bias
     for parameter in weight_parameters(new):
         parameter.requires_grad_(any(each.requires_grad for each in weight_parameters(old)))
-    _private.carry_over(old, new)
+    modules.carry_over(old, new)
     new.train(old.training)
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _internals as _private
 from .._core import stored as _stored
 from .._core.arguments import run
 from .._core.formats import Blocksize
 from .._core.library import ops
 from .._functional.conversion import ragged_from
-from .._functional.front import Sparse, shape_of
-from .._ragged.array import RaggedSparse
+from .._functional.front import shape_of
+from .._internals import modules, tracing
+from .._ragged.array import RaggedSparse, Sparse
 from ._weight import SparseWeight, check_loadable, parameter_of
 
 _LINEAR = ops._ragged.linear
@@ -43,7 +43,7 @@ def _is_frozen(tensor: Tensor | None) -> bool:
     return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
-class SparseLinear(_private.Module):
+class SparseLinear(modules.Module):
     """`x @ weight.mT + bias`, with a sparse weight whose pattern training leaves alone.
 
     The weight is (*experts, out, in), the bias (*experts, out), and the input
@@ -94,14 +94,14 @@ class SparseLinear(_private.Module):
     def forward(self, x: Tensor, offs: Tensor | None = None) -> Tensor:
         """With `offs`, `x` is (tokens, in), and expert i gets `x[offs[i - 1] : offs[i]]`."""
         if not torch.compiler.is_compiling() and (
-            weight := _private.plain_child(self, "weight", SparseWeight)
+            weight := modules.plain_child(self, "weight", SparseWeight)
         ):
-            parameters = _private.tensors_of(self)[0]
+            parameters = modules.tensors_of(self)[0]
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
             return run("SparseLinear", _LINEAR, *weight._arguments(), x, bias, offs)
-        _private.let_sizes_vary(self, "bias")
+        tracing.let_sizes_vary(self, "bias")
         is_compact = getattr(self.weight, "compact", False)
-        reads_packed = is_compact and _private.plain_child(self, "weight", SparseWeight) is not None
+        reads_packed = is_compact and modules.plain_child(self, "weight", SparseWeight) is not None
         arguments = (self.weight if reads_packed else self.weight())._arguments()
         return run("SparseLinear", _LINEAR, *arguments, x, self.bias, offs)
 

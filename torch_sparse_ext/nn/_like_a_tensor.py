@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.nn import functional
 
-from .. import _internals as _private
-from .._ragged.attributes import Attributes
-from .._ragged.methods import linear
+from .._core.arguments import run
+from .._core.library import ops
+from .._internals import modules
+from .._ragged.array import is_sparse
+from .._ragged.attributes import TensorAttributes
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -24,10 +27,12 @@ def _called(argument: Any) -> Any:
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    return linear(_called(input), weight, _called(bias))
+    if isinstance(weight, LikeATensor) and isinstance(input, Tensor) and not is_sparse(input):
+        return run("linear", ops._ragged.linear, *weight._arguments(), input, _called(bias))
+    return functional.linear(*_called([input, weight, bias]))
 
 
-class LikeATensor(Attributes):
+class LikeATensor(TensorAttributes):
     """For a module with `values` and a `shape`, whose call gives a RaggedSparse."""
 
     __call__: Callable[..., Any]
@@ -66,5 +71,5 @@ class LikeATensor(Attributes):
         if function is functional.linear:
             return _linear(*args, **options)
         if function is functional.multi_head_attention_forward:
-            return _private.multi_head_attention(*args, **options)
+            return modules.multi_head_attention(*args, **options)
         return function(*_called(args), **{key: _called(each) for key, each in options.items()})

@@ -192,8 +192,8 @@ def empty_counterpart(dense: nn.Module, compact: bool) -> Linear:
 
 
 def load_state_dict(
-    model: nn.Module, state: Mapping[str, Any], *, strict: bool = True, assign: bool = False
-) -> Any:
+    model: nn.Module, state: Mapping[str, object], *, strict: bool = True, assign: bool = False
+) -> tuple[list[str], list[str]]:
     """`model.load_state_dict`, after swapping in a sparse layer wherever `state` has one.
 
     They are compact if they were saved so. If loading fails, the dense layers come back.

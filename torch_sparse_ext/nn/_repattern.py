@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._core.library import ops
 from .._functional.conversion import ragged_from
-from .._functional.front import Sparse, shape_of
-from .._ragged.array import RaggedSparse
+from .._functional.front import shape_of
+from .._ragged.array import RaggedSparse, Sparse
 
 _NAME = "set_pattern"
 

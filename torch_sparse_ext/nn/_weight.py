@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _internals as _private
 from .._core import packing as _compact
 from .._core import stored as _stored
 from .._core.library import ops
-from .._functional.front import Sparse
+from .._internals import modules, tensors, tracing
 from .._ragged import display as _display
-from .._ragged.array import RaggedSparse
+from .._ragged.array import RaggedSparse, Sparse
 from . import _optimizers, _repattern
 from ._like_a_tensor import LikeATensor
 
@@ -61,7 +60,7 @@ def _set_data(parameter: nn.Parameter, data: Tensor, grad: Tensor | None = None)
     parameter.grad = grad
 
 
-class SparseWeight(_private.Module, LikeATensor):
+class SparseWeight(modules.Module, LikeATensor):
     """A trainable copy of a RaggedSparse: a `values` Parameter, and buffers for the pattern.
 
     Calling it gives the RaggedSparse. `load_state_dict` takes any pattern of the same shape. A
@@ -139,19 +138,19 @@ class SparseWeight(_private.Module, LikeATensor):
     def _arguments(self) -> tuple[Any, ...]:
         """For the layer's operator. In eager mode it takes a fraction of the time of `self()`."""
         if not torch.compiler.is_compiling():
-            (parameters, buffers), format = _private.tensors_of(self), self._checked_format
+            (parameters, buffers), format = modules.tensors_of(self), self._checked_format
             is_checked = (
-                buffers["format"] is format and _private.version_of(format) == self._checked_version
+                buffers["format"] is format and tensors.version_of(format) == self._checked_version
             )
             if is_checked and "values" in parameters:
                 indices = buffers["compressed_indices"], buffers["plain_indices"]
-                layout = _private.layout_number(self.layout)
+                layout = tensors.layout_number(self.layout)
                 return *indices, parameters["values"], tuple(self.shape), layout
         self._prepare()
         return self._as_held()._arguments()
 
     def _prepare(self) -> None:
-        _private.let_sizes_vary(self, "values", *_INDICES, "shape")
+        tracing.let_sizes_vary(self, "values", *_INDICES, "shape")
         self._check_format()
 
     def _check_format(self) -> None:
@@ -159,11 +158,11 @@ class SparseWeight(_private.Module, LikeATensor):
         format = self.format
         is_own = format is self._checked_format
         if torch.compiler.is_compiling():
-            if is_own or _private.is_exporting():
+            if is_own or tracing.is_exporting():
                 return
-        elif is_own and _private.version_of(format) == self._checked_version:
+        elif is_own and tensors.version_of(format) == self._checked_version:
             return
-        _private.require_equal(
+        tensors.require_equal(
             format,
             self._header,
             f"SparseWeight: expected the state of a {self.layout} weight of this module's shape "
@@ -198,7 +197,7 @@ class SparseWeight(_private.Module, LikeATensor):
             header = _stored.header(self.shape, self.layout, version)
             self._header = torch.tensor(header, device=self.plain_indices.device)
             self.register_buffer("format", self._header.clone())
-        self._checked_format, self._checked_version = self.format, _private.version_of(self.format)
+        self._checked_format, self._checked_version = self.format, tensors.version_of(self.format)
         ops._own_pattern.default(self.compressed_indices, self.plain_indices)
 
     def _update_followers(self) -> None:

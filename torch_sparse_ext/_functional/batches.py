@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .. import _internals as _private
-from .arguments import integer, run
-from .formats import Format
-from .library import ops
-
-Arrays = Sequence[Tensor]  # compressed_indices, plain_indices, values
+from .._core.arguments import integer, run
+from .._core.formats import Arrays, Format
+from .._core.library import ops
+from .._internals import tensors
 
 NAME = "RaggedSparse[]"
 
@@ -28,7 +25,7 @@ def _lines_per_item(format: Format) -> int:
 
 def _check_rising(offsets: Sequence[int]) -> None:
     for before, after in itertools.pairwise(offsets):
-        _private.require(
+        tensors.require(
             before <= after, f"sparse_ext::{NAME}: compressed_indices must rise from 0 to the NSE"
         )
 
@@ -40,7 +37,7 @@ def _clamped(bound: Any, size: int) -> int:
 
 
 def cut(index: int | slice, size: int) -> tuple[int, int, int]:
-    """Its start, its step and its length."""
+    """The start, the step and the length of what `index` takes of a dimension."""
     if isinstance(index, slice):
         step = 1 if index.step is None else integer(NAME, "a slice's step", index.step)
         if step <= 0:
