@@ -80,7 +80,7 @@ __global__ void shared_overrun(int*) {
 }
 
 __global__ void misaligned_load(int* data) {
-  store_pack(shared_memory<int>(), load_pack<4>(data + threadIdx.x % 2));
+  store_bundle(shared_memory<int>(), load_bundle<4>(data + threadIdx.x % 2));
 }
 
 __global__ void divergent_barrier(int*) {
