@@ -105,6 +105,39 @@ struct Nodes<std::shared_ptr<Base>> {
   }
 };
 
+// Runs just before the node that accumulates, and leaves it nothing to do but store the sum.
+class AccumulationHook final : public autograd::FunctionPreHook {
+ public:
+  AccumulationHook(autograd::AccumulateGrad& node, GradientSum sum) : node_(node), sum_(sum) {}
+
+  variable_list operator()(const variable_list& grads) override {
+    // A later hook of the node has to see the new gradient alone.
+    const bool is_last = node_.pre_hooks().back().get() == this && node_.post_hooks().empty();
+    Tensor& old = node_.variable.mutable_grad();
+    if (!is_last || !old.defined() || !grads[0].defined() || !node_.variable.requires_grad()) {
+      return grads;
+    }
+    const Tensor sum = sum_(old, grads[0]);
+    if (!sum.defined()) {
+      return grads;
+    }
+    old.reset();
+    return {sum};
+  }
+
+ private:
+  autograd::AccumulateGrad& node_;  // It owns this hook.
+  GradientSum sum_;
+};
+
+bool is_accumulation_hook(const std::unique_ptr<autograd::FunctionPreHook>& hook) {
+  return dynamic_cast<const AccumulationHook*>(hook.get()) != nullptr;
+}
+
+bool has_foreign_pre_hooks(const Node& node) {
+  return !std::ranges::all_of(node.pre_hooks(), is_accumulation_hook);
+}
+
 class Step final : public Node {
  public:
   void fill(Backward backward, const Tensor& out) {
@@ -394,13 +427,21 @@ Receiver receiver() {
   result.checks_nan =
       autograd::AnomalyMode::is_enabled() && autograd::AnomalyMode::should_check_nan();
   result.is_observed = is_captured || result.retains_grad || !next.tensor_pre_hooks().empty() ||
-                       !next.pre_hooks().empty() || !next.post_hooks().empty() ||
+                       has_foreign_pre_hooks(next) || !next.post_hooks().empty() ||
                        next.tensor_post_acc_grad_hooks() != nullptr;
   const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(&next);
   if (leaf != nullptr && !is_captured && (plan == nullptr || plan->empty() || is_planned)) {
-    result.leaf_grad = leaf->variable.grad();
+    result.leaf = leaf->variable;
   }
   return result;
+}
+
+void accumulate_by(const Tensor& leaf, GradientSum sum) {
+  const auto held = autograd::impl::try_get_grad_accumulator(leaf);
+  auto* node = dynamic_cast<autograd::AccumulateGrad*>(held.get());
+  if (node != nullptr && std::ranges::none_of(node->pre_hooks(), is_accumulation_hook)) {
+    node->add_pre_hook(std::make_unique<AccumulationHook>(*node, sum));
+  }
 }
 
 Mapping::Mapping(TensorList tensors, TensorList indices) {

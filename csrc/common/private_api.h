@@ -163,9 +163,14 @@ struct Receiver {
   bool is_observed = true;    // By a hook, retain_grad() or autograd.grad().
   bool retains_grad = false;  // By retain_grad().
   bool checks_nan = false;    // By anomaly mode.
-  Tensor leaf_grad;           // What a leaf has already, if it is to be added to that.
+  Tensor leaf;                // If the gradient is to be added to a leaf's `.grad`.
 };
 Receiver receiver();
+
+// The sum of a leaf's `.grad` and a new gradient, or undefined to leave it to torch.
+using GradientSum = Tensor (*)(const Tensor& old, const Tensor& grad);
+// Puts `sum` in place of torch's own, after the leaf's hooks, in the graphs that use `leaf` now.
+void accumulate_by(const Tensor& leaf, GradientSum sum);
 
 // ---- vmap. One level of torch.func's, or of the older one behind vectorize=True and gradcheck.
 // Only Python has a public way to register a rule, and only for the first.

@@ -4,6 +4,7 @@
 
 #include "autograd/rules.h"
 #include "ops/owner.h"
+#include "sparse_ext/sparse_ext.h"
 
 namespace sparse_ext {
 namespace {
@@ -137,19 +138,41 @@ bool accumulates_as_csr(const Sparse& grad) {
          !c10::isReducedFloatingType(c10::toRealValueType(grad.values.scalar_type()));
 }
 
-// Does what torch's own sum, with its faults, would do next.
-bool add_to_csr_leaf(const Sparse& grad, const internals::Receiver& receiver) {
-  const Tensor& old = receiver.leaf_grad;
-  if (!old.defined() || old.layout() != Layout::SparseCsr || !old.is_cpu() ||
-      receiver.is_observed || at::GradMode::is_enabled()) {
+bool is_csr_on_cpu(const Tensor& tensor) {
+  return tensor.layout() == Layout::SparseCsr && tensor.is_cpu();
+}
+
+// A GradientSum for a CSR `.grad` on the CPU, where torch's own sum leaks memory.
+Tensor added_to_csr(const Tensor& old, const Tensor& grad) {
+  if (!is_csr_on_cpu(old) || at::GradMode::is_enabled()) {
+    return {};
+  }
+  if (grad.layout() == Layout::SparseCsr) {
+    const Sparse sum = compressed_arrays(old);
+    const Sparse added = compressed_arrays(grad);
+    if (has_one_pattern(sum, added, [](const Tensor& x, const Tensor& y) { return x.equal(y); })) {
+      sum.values.add_(added.values);
+      return old;
+    }
+  }
+  return sparse_ext::add(sparse_ext::to_sparse_csr(old),
+                         is_sparse(grad) ? sparse_ext::to_sparse_csr(grad) : grad);
+}
+
+// Gives a gradient that nobody observes straight to a CSR leaf, and says whether it did. The engine
+// then does not add it, by torch's sum, to the gradient from one of torch's own operators.
+bool hand_to_leaf(const Tensor& grad, const internals::Receiver& receiver) {
+  if (!receiver.leaf.defined() || receiver.is_observed || at::GradMode::is_enabled()) {
     return false;
   }
-  const Sparse sum = compressed_arrays(old);
-  if (!has_one_pattern(sum, grad, [](const Tensor& x, const Tensor& y) { return x.equal(y); })) {
-    return false;
+  Tensor& old = receiver.leaf.mutable_grad();
+  const Tensor sum = old.defined()         ? added_to_csr(old, grad)
+                     : is_csr_on_cpu(grad) ? grad
+                                           : Tensor();
+  if (sum.defined()) {
+    old = sum;
   }
-  sum.values.add_(grad.values);
-  return true;
+  return sum.defined();
 }
 
 // If we made the tensor, its gradient goes straight to the values that it was made of, the second
@@ -165,17 +188,15 @@ Gradients read_vjp(const Tensor& values, const Saved& saved) {
   // Repeats of a position each have its whole gradient, which a sparse tensor would add up.
   Sparse grad = with_repeats_zeroed(given);
   grad = grad.format.is_coo() ? grad : coalesced(grad);
-  if (add_to_csr_leaf(grad, receiver)) {
-    return Gradients(2);
-  }
+  const Tensor leaf_grad = receiver.leaf.defined() ? receiver.leaf.grad() : Tensor();
   // retain_grad() and anomaly mode fail on a CSR gradient, and so does adding one to COO.
   const bool stays_csr = accumulates_as_csr(grad) && !receiver.retains_grad &&
-                         !receiver.checks_nan &&
-                         !(receiver.leaf_grad.defined() && receiver.leaf_grad.is_sparse());
+                         !receiver.checks_nan && !(leaf_grad.defined() && leaf_grad.is_sparse());
   if (!grad.format.is_coo() && !stays_csr) {
     grad = converted(grad, {.layout = Layout::Sparse});
   }
-  return {to_torch(unshared(grad, given), {}), {}};
+  const Tensor result = to_torch(unshared(grad, given), {});
+  return {hand_to_leaf(result, receiver) ? Tensor() : result, {}};
 }
 
 Tensor no_tangent(TensorList, TensorList) {
@@ -200,6 +221,9 @@ void record_reading(const Tensor& tensor, const Sparse& sparse) {
                     /*is_reusable=*/true};
   };
   differentiate(sparse.values, {tensor, origin}, backward, no_tangent);
+  if (tensor.is_leaf() && is_csr_on_cpu(tensor)) {
+    internals::accumulate_by(tensor, added_to_csr);
+  }
   last = {internals::VersionWatch(tensor), sparse.format.coalesced,
           internals::StepWatch(sparse.values)};
 }

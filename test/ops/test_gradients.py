@@ -284,3 +284,33 @@ def test_an_inference_tensor_as_the_sparse_operand(device, case):
     assert torch.equal(result, expected)
     with torch.inference_mode():
         oracle.assert_same(other.grad, dense_of(s).reshape(-1, 6).sum(0))
+
+
+@pytest.mark.parametrize("hook", ["none", "tensor", "accumulated", "node"])
+@pytest.mark.parametrize("beside", ["nothing", "csr", "another pattern", "strided"])
+def test_a_csr_leaf_accumulates_whatever_watches_or_joins_it(hook, beside):
+    dense, x, seen = torch.tensor([[1.0, 0], [2, 3]]), torch.ones(2, 1), []
+    leaf, step = dense.to_sparse_csr().requires_grad_(), (dense != 0).float()
+    start = {"another pattern": torch.eye(2).flip(0)}.get(beside, torch.zeros(2, 2))
+    leaf.grad = start.to_sparse_csr() if start.any() else None
+    if hook == "tensor":
+        leaf.register_hook(lambda grad: seen.append(grad.to_dense()))
+    if hook == "accumulated":
+        leaf.register_post_accumulate_grad_hook(lambda t: seen.append(t.grad.to_dense() - start))
+    step = {"csr": 2 * step, "strided": step + 1}.get(beside, step)
+    for _ in range(3):
+        loss = tse.matmul(leaf, x).sum()
+        if beside in ("csr", "strided"):
+            other = torch.sparse.mm(leaf, x, "sum") if beside == "csr" else torch.mm(leaf, x)
+            loss = loss + other.sum()
+        if hook == "node":
+            node = loss.grad_fn
+            while not hasattr(node, "variable"):
+                node = node.next_functions[0][0]
+            handle = node.register_prehook(lambda grads: seen.append(grads[0].to_dense()))
+        loss.backward()
+        if hook == "node":
+            handle.remove()
+    assert torch.equal(leaf.grad.to_dense(), start + 3 * step)
+    factors = {"none": [], "accumulated": [1, 2, 3]}.get(hook, [1, 1, 1])
+    assert [each.tolist() for each in seen] == [(n * step).tolist() for n in factors]

@@ -252,16 +252,18 @@ def over_their_caps(group, kinds):
     return {"calls": count, "failures": failures}
 
 
-def growth_of_a_csr_leaf_used_twice(accumulates):
+def growth_of_a_csr_leaf_used_twice(accumulates, has_hook=False, second=tse.matmul):
     """Resident megabytes that 300 steps add."""
     s = scattered((2000, 2000), (CSR, False), 20_000).requires_grad_()
     x = torch.randn(2000, 2)
+    if has_hook:
+        s.register_hook(lambda grad: None)
     for step in range(330):
         if step == 30:
             before = process_bytes("VmRSS")
         if not accumulates:
             s.grad = None
-        (tse.matmul(s, x).sum() + tse.matmul(x.mT, s).sum()).backward()
+        (tse.matmul(s, x).sum() + second(s, x).sin().sum()).backward()
     assert s.grad.layout == CSR
     return (process_bytes("VmRSS") - before) / MB
 
@@ -280,7 +282,15 @@ def main():
         for name, group in GROUPS.items()
     }
     report["planted"] = over_their_caps(too_costly, KINDS[:1])
-    report["leaks"] = [growth_of_a_csr_leaf_used_twice(each) for each in (False, True)]
+    report["leaks"] = [
+        growth_of_a_csr_leaf_used_twice(accumulates, **options)
+        for accumulates in (False, True)
+        for options in (
+            {},
+            {"has_hook": True},
+            {"second": lambda s, x: torch.sparse.mm(s, x, "sum")},
+        )
+    ]
     print(json.dumps(report))
 
 
