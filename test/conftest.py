@@ -10,14 +10,16 @@ import devices
 import torch_sparse_ext as tse
 
 COMMON = {
-    "derandomize": True,
     "database": None,
     "deadline": None,
     "suppress_health_check": list(HealthCheck),
 }
-settings.register_profile("brief", max_examples=20, **COMMON)
-settings.register_profile("usual", max_examples=75, **COMMON)
-settings.register_profile("thorough", max_examples=3000, **COMMON)
+settings.register_profile("brief", max_examples=20, derandomize=True, **COMMON)
+settings.register_profile("usual", max_examples=75, derandomize=True, **COMMON)
+# Each run tries other cases. A failure prints how to repeat it.
+settings.register_profile(
+    "thorough", max_examples=3000, derandomize=False, print_blob=True, **COMMON
+)
 settings.load_profile("usual")
 
 

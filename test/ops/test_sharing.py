@@ -45,22 +45,23 @@ def results_of(s, case):
 @each_kind
 @pytest.mark.parametrize("change", CHANGES)
 def test_changing_one_torch_tensor_leaves_the_others(case, change):
+    changes = 0
     for changed in range(len(results_of(case.build(), case)) + 1):
         s = case.build()
         others = [s, *results_of(s, case)]
         target = others.pop(changed)
         if isinstance(target, tse.RaggedSparse):
             continue
-        before = [dense_of(other) for other in others]
+        own, *before = (dense_of(each) for each in (target, *others))
         like = Case(
             target.layout, target.shape, blocksize=oracle.blocksize_of(target), density=0.7, seed=1
         )
-        with contextlib.suppress(
-            RuntimeError, NotImplementedError
-        ):  # torch lacks most for batches.
+        with contextlib.suppress(RuntimeError):  # torch lacks most for batches.
             change(target, like.build())
+            changes += not torch.equal(target.to_dense(), own)
         for other, expected in zip(others, before, strict=True):
             oracle.assert_means(other, expected)
+    assert changes >= 2  # Every layout has two results in COO, which takes all of the changes.
 
 
 @each_kind

@@ -8,6 +8,7 @@ import warnings
 import torch
 
 from . import components, layers, public
+from .outcomes import mostly_refused
 
 
 def main():
@@ -32,6 +33,9 @@ def main():
         seed += 1
     for name in sorted({name for name, _ in outcomes}):
         print(f"{name:24}{outcomes[name, True]:8} answers{outcomes[name, False]:8} errors")
+    for name in mostly_refused(outcomes):
+        failures += 1
+        print(f"{name} refuses nearly every call")
     print(f"{outcomes.total()} calls, {failures} failures")
     raise SystemExit(failures > 0)
 

@@ -47,3 +47,14 @@ def attempt(device, function, *arguments):
     for part, copy in zip(parts, before, strict=True):
         assert torch.equal(bits_of(part), bits_of(copy)), "an input changed"
     return outcome
+
+
+def mostly_refused(outcomes):
+    """The names whose calls were so seldom answered that their results went nearly unchecked.
+
+    `outcomes` counts (name, whether it was answered). Much input is sound, or harmlessly damaged.
+    """
+    totals = {name: outcomes[name, True] + outcomes[name, False] for name, _ in outcomes}
+    return sorted(
+        name for name, total in totals.items() if total >= 100 and outcomes[name, True] < total / 20
+    )
