@@ -23,7 +23,7 @@ NVCC := $(if $(CUDA_HOME),$(wildcard $(CUDA_HOME)/bin/nvcc),$(realpath $(shell c
 TOOLKIT := $(patsubst %/bin/nvcc,%,$(NVCC))
 
 .PHONY: build emulation demo test gpu test-cuda gpu-report cuda-code bench lint format sanitized test-sanitized \
-	fuzz test-cmake clean
+	fuzz test-cmake architectures clean
 
 # Of each compiler command, only the file is shown.
 build: $(ENVIRONMENT)
@@ -46,6 +46,9 @@ demo: build
 # Test processes run side by side, so their idle threads must not spin.
 test: build emulation
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(WORKERS) $(or $(ARGS),--every-kernel)
+
+architectures: build
+	@HF_HUB_OFFLINE=1 PYTHONPATH=.:test/support $(PYTHON) -m architectures $(ARGS)
 
 gpu: $(ENVIRONMENT)
 	@$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('no GPU is visible to torch')"

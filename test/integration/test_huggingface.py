@@ -1,13 +1,20 @@
 """transformers and peft, on tiny random models. Nothing is downloaded."""
 
 import copy
+import gc
 import importlib
+import json
+import subprocess
+import sys
+import weakref
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+import architectures
 import torch_sparse_ext as tse
+from devices import ROOT
 from layers import assert_same_state, prune_weights, sparse_names
 from oracle import BSR
 
@@ -181,3 +188,231 @@ def test_lora_that_reads_the_weight_names_the_remedy(transformers, options):
     _, sparse = dense_and_sparse(transformers, "LlamaForCausalLM")
     with pytest.raises(ValueError, match="densify"):
         peft.get_peft_model(copy.deepcopy(sparse), peft.LoraConfig(r=2, **options))
+
+
+UNTIED = MODELS["LlamaForCausalLM"] | {"tie_word_embeddings": False}
+
+
+def untied_pair(transformers):
+    dense = prune_weights(transformers.LlamaForCausalLM(transformers.LlamaConfig(**UNTIED)).eval())
+    return dense, tse.nn.sparsify(copy.deepcopy(dense))
+
+
+def in_a_fresh_process(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+
+SAVING_WITHOUT_THE_IMPORT = """
+import sys, torch, torch_sparse_ext as tse
+tse.nn.SparseWeight(tse.diag(torch.ones(1)))  # A first layer, before transformers is there.
+import transformers
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**eval(sys.argv[2]))).eval()
+for layer in model.modules():
+    if isinstance(layer, torch.nn.Linear):
+        layer.weight.data[::2] = 0
+model.config.save_pretrained(f"{sys.argv[1]}/original")
+tse.nn.sparsify(model.model.layers)
+model.save_pretrained(sys.argv[1])
+torch.save(model(torch.arange(12).view(2, 6)).logits, f"{sys.argv[1]}/logits.pt")
+assert "torch_sparse_ext.huggingface" not in sys.modules
+"""
+LOADING_IN_TURN = """
+import sys, pytest, torch, transformers
+folder, load = sys.argv[1], transformers.AutoModelForCausalLM.from_pretrained
+original = transformers.AutoConfig.from_pretrained(f"{folder}/original")
+for options in ({}, {"ignore_mismatched_sizes": True}):
+    pytest.raises(ValueError, load, folder, **options).match("import torch_sparse_ext.huggingface")
+pytest.raises(RuntimeError, load, folder, config=original)
+arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[])
+trainer = transformers.Trainer(transformers.LlamaForCausalLM(original), arguments)
+pytest.raises(RuntimeError, trainer.train, folder).match("size mismatch")
+assert "torch_sparse_ext" not in sys.modules
+
+import torch_sparse_ext.huggingface
+for options in ({}, {"config": original}):
+    logits = load(folder, **options)(torch.arange(12).view(2, 6)).logits
+    assert torch.equal(logits, torch.load(f"{folder}/logits.pt"))
+"""
+
+
+def test_fresh_processes_with_and_without_the_import(transformers, tmp_path):
+    pytest.importorskip("accelerate")
+    in_a_fresh_process(SAVING_WITHOUT_THE_IMPORT, tmp_path, UNTIED)
+    listed = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert (listed["quant_method"], len(listed["layers"])) == ("torch_sparse_ext", 14)
+    in_a_fresh_process(LOADING_IN_TURN, tmp_path)
+
+
+def test_a_saved_folders_config_and_tensors_serve_by_themselves(transformers, tmp_path):
+    from safetensors.torch import load_file
+
+    _, model = untied_pair(transformers)
+    before = model.config.to_dict()
+    model.save_pretrained(tmp_path)
+    assert model.config.to_dict().keys() == before.keys()
+    other = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(tmp_path)
+    )
+    assert not any(tse.nn.load_state_dict(other, load_file(tmp_path / "model.safetensors")))
+    assert_same_state(other, model.state_dict())
+    tse.nn.densify(other).save_pretrained(tmp_path / "dense")
+    assert "torch_sparse_ext" not in (tmp_path / "dense/config.json").read_text()
+
+
+def test_layers_with_no_entries(transformers, tmp_path):
+    dense, _ = untied_pair(transformers)
+    for layer in dense.model.layers:
+        layer.mlp.up_proj.weight.data.zero_()
+    model = tse.nn.sparsify(dense, filter=lambda name, _: "mlp" in name)
+    model.save_pretrained(tmp_path)
+    assert_same_state(type(model).from_pretrained(tmp_path), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("whole", "part"),
+    [("qwen3_5", "AutoModelForCausalLM"), ("llava", "AutoModel"), ("gemma3", "AutoModel")],
+)
+def test_a_part_loads_as_from_the_dense_folder(transformers, whole, part, tmp_path):
+    dense = architectures.pruned_model(whole, "AutoModelForImageTextToText")
+    dense.save_pretrained(tmp_path / "dense")
+    tse.nn.sparsify(dense).save_pretrained(tmp_path / "sparse")
+    loaded = []
+    for name in ("dense", "sparse"):
+        torch.manual_seed(0)
+        loaded.append(getattr(transformers, part).from_pretrained(tmp_path / name))
+    assert sparse_names(loaded[1])
+    assert_same_state(tse.nn.densify(loaded[1]), loaded[0].state_dict())
+
+
+@pytest.mark.parametrize("model_type", architectures.DOZEN)
+def test_an_architecture_reloads_exactly(transformers, model_type, tmp_path):
+    assert architectures.outcome(model_type, tmp_path) == "exact"
+
+
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_trainer_resumes_into_a_dense_model(transformers, tmp_path, save_only_model):
+    pytest.importorskip("accelerate")
+    dense, sparse = untied_pair(transformers)
+    options = {"max_steps": 2, "save_steps": 1, "save_only_model": save_only_model}
+    arguments = transformers.TrainingArguments(tmp_path, **options, use_cpu=True, report_to=[])
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    transformers.Trainer(sparse, arguments, train_dataset=data).train()
+    checkpoint = tmp_path / f"checkpoint-{2 if save_only_model else 1}"
+    arguments.learning_rate *= not save_only_model
+    transformers.Trainer(dense, arguments, train_dataset=data).train(str(checkpoint))
+    assert_close(dense.state_dict(), sparse.state_dict())
+
+
+def test_device_map_plans_with_the_true_sizes(transformers, tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    from transformers.integrations import accelerate
+
+    _, model = untied_pair(transformers)
+    model.save_pretrained(tmp_path)
+    sizes, compute = [], accelerate.compute_module_sizes
+    monkeypatch.setattr(
+        accelerate,
+        "compute_module_sizes",
+        lambda *a, **k: sizes.append(compute(*a, **k)) or sizes[-1],
+    )
+    true = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    load = type(model).from_pretrained
+    assert_same_state(
+        load(tmp_path, device_map="auto", max_memory={"cpu": 2 * true}), model.state_dict()
+    )
+    assert max(each[0][""] for each in sizes) == pytest.approx(true)
+    for options in (
+        {"device_map": "auto", "max_memory": {"cpu": true // 2}},
+        {"device_map": {"": "disk"}},
+    ):
+        with pytest.raises(RuntimeError, match=r"offloading to disk .* not supported"):
+            load(tmp_path, **options, offload_folder=tmp_path / "offloaded")
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_model_that_accelerate_has_wrapped(offloads):
+    accelerate = pytest.importorskip("accelerate")
+    model, x = prune_weights(torch.nn.Sequential(torch.nn.Linear(8, 8))), torch.randn(8)
+    expected, dense = model(x).detach(), weakref.ref(model[0].weight)
+    if offloads:
+        accelerate.cpu_offload(model, "cpu")
+        with pytest.warns(UserWarning, match="not all in memory"):
+            assert not sparse_names(tse.nn.sparsify(model))
+        accelerate.hooks.remove_hook_from_module(model, recurse=True)
+        accelerate.cpu_offload(tse.nn.sparsify(model), "cpu")
+    else:
+        accelerate.dispatch_model(model, {"0": "cpu"}, force_hooks=True)
+        assert hasattr(tse.nn.sparsify(model)[0], "_hf_hook")
+    assert_close(model(x), expected)
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    gc.collect()
+    assert dense() is None
+    model[0].weight.data.zero_()
+    assert_close(model(x), model[0].bias)
+
+
+@pytest.mark.parametrize("tokens", [24, 32, 40])
+def test_resizing_a_sparse_head(transformers, tokens):
+    outputs = []
+    for model in untied_pair(transformers):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(tokens)
+        outputs.append(run(model).logits)
+    assert outputs[1].shape[-1] == tokens
+    assert_close(*outputs)
+
+
+def test_another_number_of_labels(transformers, tmp_path):
+    config = transformers.BertConfig(**MODELS["BertForMaskedLM"], num_labels=4)
+    dense = prune_weights(transformers.BertForSequenceClassification(config))
+    model = tse.nn.sparsify(dense)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        type(model).from_pretrained(tmp_path, num_labels=5)
+    loaded = type(model).from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True)
+    assert_same_state(loaded.bert, model.bert.state_dict())
+    assert (type(loaded.classifier), loaded(TOKENS).logits.shape) == (torch.nn.Linear, (2, 5))
+
+
+def test_a_model_that_rescales_its_weights_in_place(transformers):
+    config = transformers.RwkvConfig(
+        vocab_size=32, hidden_size=16, num_hidden_layers=2, rescale_every=1
+    )
+    dense = transformers.RwkvForCausalLM(config)
+    for layer in dense.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.reset_parameters()
+    model = tse.nn.sparsify(copy.deepcopy(prune_weights(dense)))
+    for is_training in (False, True):
+        assert_close(*(run(each.train(is_training)).logits for each in (model, dense)))
+
+
+@pytest.mark.parametrize("are_sparse", [(False, True), (True, False), (True, True)], ids=str)
+@pytest.mark.parametrize("through", ["peft", "transformers"])
+def test_an_adapter_with_a_saved_head_between_dense_and_sparse(
+    transformers, are_sparse, through, tmp_path
+):
+    peft = pytest.importorskip("peft")
+    pair = untied_pair(transformers)
+    source, target = (copy.deepcopy(pair[is_sparse]) for is_sparse in are_sparse)
+    config = peft.LoraConfig(r=2, modules_to_save=["lm_head"], init_lora_weights=False)
+    adapted = peft.get_peft_model(source, config).eval()
+    run(adapted).loss.backward()
+    torch.optim.SGD(adapted.parameters(), lr=1).step()
+    adapted.save_pretrained(tmp_path)
+    if through == "peft":
+        target = peft.PeftModel.from_pretrained(target, tmp_path)
+    else:
+        target.load_adapter(str(tmp_path))
+    assert_close(run(target).logits, run(adapted).logits)
+
+
+def test_sparsify_leaves_adapters_dense(transformers):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(untied_pair(transformers)[0], peft.LoraConfig(r=2))
+    names = sparse_names(tse.nn.sparsify(model))
+    assert len(names) == 15
+    assert not [name for name in names if "lora_" in name]
+    expected = run(model).logits
+    assert_close(run(model.merge_and_unload()).logits, expected)

@@ -1,10 +1,11 @@
-"""What the library relies on in torch's internals, which two files hold.
+"""What the library relies on in torch's internals, which private_api.cpp and _internals/ hold.
 
-The rest is tested where it is used: derivatives, wrappers and vmap in test_transforms.py, notes and
-version counters in test_ownership.py, a gradient's receiver in test_gradients.py, the sizes of
-modules in test_compile.py, and their loading in test_saving.py.
+The rest is tested where it is used: derivatives, wrappers and vmap in test_transforms.py,
+attachments and version counters in test_ownership.py, a gradient's receiver in test_gradients.py,
+the sizes of modules in test_compile.py, and their loading in test_saving.py.
 """
 
+import ast
 import re
 import subprocess
 import sys
@@ -17,32 +18,52 @@ import torch_sparse_ext as tse
 from devices import ROOT
 from layers import sparse_layer
 from oracle import CSR
-from torch_sparse_ext import _internals as _private
+from torch_sparse_ext._internals import tensors
 
-
-@pytest.mark.parametrize(
-    ("folder", "glob", "internals", "holder"),
-    [
-        (
-            "csrc",
-            "*.[ch]*",
-            r"unsafeGetTensorImpl|torch/csrc/|functorch|at::detail|Tensor(Impl|Hooks)|_fw_|at::_\w|[.>]_[a-z]\w*\(",
-            "private_api",
-        ),
-        (
-            "torch_sparse_ext",
-            "*.py",
-            r"torch(\.\w+)*\._[a-z]|torch\._C|torch[\w.]* import _"
-            r"|\._(version|indices|values|apply|buffers)\b|_load_from",
-            "__init__",
-        ),
-    ],
+CXX_INTERNALS = (
+    r"unsafe[A-Z_]|torch/csrc/|functorch|\b(at|c10)::(detail|impl|native|autocast)::|autocast_mode"
+    r"|(Tensor|Storage)(Impl|Hooks)|_fw_|at::_\w|[.>]_[a-z]\w*\("
 )
-def test_one_file_holds_them(folder, glob, internals, holder):
-    users = {
-        path.stem for path in (ROOT / folder).rglob(glob) if re.search(internals, path.read_text())
+
+
+def test_one_file_holds_those_of_cxx():
+    files = (ROOT / "csrc").rglob("*.[ch]*")
+    users = {path.stem for path in files if re.search(CXX_INTERNALS, path.read_text())}
+    assert users == {"private_api"}
+
+
+def private_names_of_torch():
+    """Of the objects that the package handles. A list of names would miss the next one."""
+    lbfgs = torch.optim.LBFGS([torch.ones(1)])
+    homes = (torch, torch.Tensor, torch.nn.Module(), torch.nn.init, torch.optim.Optimizer, lbfgs)
+    return {name for home in homes for name in dir(home) if re.fullmatch(r"_[^_].*", name)}
+
+
+def private_uses(source, names):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            name, owner = node.attr, ast.unparse(node.value)
+            is_below_torch = owner.startswith("torch.") and re.match(r"_[^_]", name)
+            if is_below_torch or (name in names and not owner.startswith("ops")):
+                yield name
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            text = ast.unparse(node).partition(" as ")[0]
+            if re.match(r"(from|import) torch\b.*[ .]_[^_]", text):
+                yield text
+        elif isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", "") == "data":
+            yield ".data ="  # What it does to autograd's state is nowhere documented.
+
+
+def test_one_folder_holds_those_of_python():
+    names = private_names_of_torch()
+    for planted in ("m._buffers", "p.data = q", "from torch.utils import _pytree", "torch.a._b"):
+        assert list(private_uses(planted, names))
+    uses = {
+        str(path.relative_to(ROOT)): list(private_uses(path.read_text(), names))
+        for path in (ROOT / "torch_sparse_ext").rglob("*.py")
+        if path.parent.name != "_internals"
     }
-    assert users == {holder}
+    assert {path: found for path, found in uses.items() if found} == {}
 
 
 @pytest.mark.integration
@@ -99,7 +120,7 @@ def test_large_results_come_from_our_allocator():
     assert tse.to_dense(tse.to_ragged(torch.eye(1024), CSR)).data_ptr() % 2**21 == 0
 
 
-@pytest.mark.parametrize(("layout", "number"), _private._LAYOUT_NUMBERS.items(), ids=str)
+@pytest.mark.parametrize(("layout", "number"), tensors._LAYOUT_NUMBERS.items(), ids=str)
 def test_the_numbers_of_layouts(layout, number):
     blocksize = (1, 1) if "sparse_b" in str(layout) else None
     assert (

@@ -1,6 +1,8 @@
 """sparsify, densify and load_state_dict on torch's own modules."""
 
 import copy
+import functools
+import gc
 import weakref
 
 import pytest
@@ -79,11 +81,11 @@ def test_code_that_reads_the_weight(use, compact):
     )
 
 
-def test_only_sparsifys_layers_are_linears():
+def test_there_is_one_layer_class_and_it_is_a_linear():
     layer = tse.nn.sparsify(prune_weights(mlp(6, 8)))[0]
     assert type(layer) is tse.nn.Linear
     assert isinstance(layer, nn.Linear)
-    assert not isinstance(sparse_layer(), nn.Linear)
+    assert tse.nn.SparseLinear is tse.nn.Linear
     assert [name for name, _ in layer.named_parameters()] == ["bias", "weight.values"]
     before = copy.deepcopy(layer)
     assert_same_state(reloaded(layer), before.state_dict())
@@ -121,7 +123,7 @@ class Masked(nn.Module):
 def test_prune_and_parametrizations():
     model, x = mlp(6, 8, 4, 2), torch.randn(5, 6)
     prune.l1_unstructured(model[0], "weight", 0.5), prune.l1_unstructured(model[0], "bias", 2)
-    parametrize.register_parametrization(model[1], "weight", Masked(pruned((4, 8)) != 0))
+    parametrize.register_parametrization(model[1], "weight", Masked(torch.arange(8) < 4))
     model[0].weight_orig.data *= 2  # As an optimizer does, which leaves `weight` stale.
     twin = [model[0].weight_orig * model[0].weight_mask, model[1].weight, model[2].weight]
     expected = x
@@ -181,11 +183,58 @@ def test_a_lazy_layer_stays_dense():
         assert not sparse_names(tse.nn.sparsify(nn.Sequential(nn.LazyLinear(3))))
 
 
-def test_a_layer_with_no_zero_block_stays_dense():
-    model = mlp(8, 8, 8)
-    model[0].weight.data[0, 0] = 0
-    assert sparse_names(tse.nn.sparsify(model, layout=BSR, blocksize=2)) == []
-    assert sparse_names(tse.nn.sparsify(model)) == ["0"]
+@pytest.mark.parametrize(
+    ("zeros", "options", "why"),
+    [
+        (0, {}, "under 30% zeros"),
+        (29, {}, "under 30% zeros"),
+        (30, {}, None),
+        (99, {}, None),
+        (100, {}, "only zeros"),
+        (30, {"layout": BSR, "blocksize": 2}, "under 30% zero blocks of 2 x 2"),
+        (40, {"layout": BSR, "blocksize": 2}, None),
+        (40, {"layout": BSR, "blocksize": 4}, "blocks of 4 x 4 do not divide"),
+        (50, {"filter": lambda *_: False}, "not been chosen by the filter"),
+        (0, {"filter": lambda *_: True}, None),
+    ],
+)
+def test_which_layers_are_taken(zeros, options, why, recwarn):
+    model = mlp(10, 10)
+    model[0].weight.data.view(-1)[:zeros] = 0
+    assert sparse_names(tse.nn.sparsify(model, **options)) == ([] if why else ["0"])
+    assert ["no layer was converted" in str(each.message) for each in recwarn] == [True] * bool(why)
+    assert (why or "sparse_") in tse.nn.summary(model)
+
+
+def test_summary():
+    model = nn.Sequential(nn.Embedding(4, 8), *mlp(8, 64, 8, 4), nn.Linear(4, 2, device="meta"))
+    model[3].weight = model[0].weight
+    model[1].weight.data[16:] = 0
+    with pytest.warns(UserWarning, match="not all in memory"):
+        table = tse.nn.summary(tse.nn.sparsify(model))
+    assert repr(table).splitlines() == [
+        "weight    shape   sparsity  bytes  storage",
+        "0.weight  4 x 8       0.0%    128  dense: it is not a linear layer's",
+        "1.weight  64 x 8     75.0%  1,060  sparse_csr, compact",
+        "2.weight  8 x 64      0.0%  2,048  dense: it has under 30% zeros",
+        "3.weight  4 x 8       0.0%      0  dense: it has a tied weight",
+        "4.weight  2 x 4          ?     32  dense: it has a weight that is not all in memory",
+        "total                36.4%  3,268",
+    ]
+    assert "not been through sparsify" in tse.nn.summary(prune_weights(mlp(8, 8)))
+
+
+def test_a_forward_set_on_the_layer():
+    model, x = prune_weights(mlp(8, 8, 8)), torch.randn(8)
+    plain = model[0].forward
+    model[0].forward = functools.wraps(plain)(lambda x: 2 * plain(x))
+    model[1].forward = model[1].forward  # As a wrapper that was taken off leaves it.
+    expected, dense = model(x).detach(), weakref.ref(model[1].weight)
+    with pytest.warns(UserWarning, match=r"a forward or a state of its own \('0'\)"):
+        assert sparse_names(tse.nn.sparsify(model)) == ["1"]
+    assert_close(model(x), expected)
+    gc.collect()
+    assert dense() is None
 
 
 @pytest.mark.parametrize(
@@ -235,13 +284,22 @@ def test_load_state_dict_swaps_layers_in(device, options, is_meta):
     assert_close(model(x, x), saved(x, x))
 
 
-def test_a_failed_load_leaves_the_layers_dense():
-    model, state = mlp(6, 8, 4), tse.nn.sparsify(prune_weights(mlp(6, 8, 4))).state_dict()
-    layers = list(model)
-    state["1.weight.compressed_indices"] += 1
-    with pytest.raises(RuntimeError, match=r"cannot load '1\.weight"):
-        tse.nn.load_state_dict(model, state)
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("fault", ["damaged", "missing"])
+def test_a_failed_load_leaves_the_whole_model_as_it_was(fault, assign):
+    model, saved = (prune_weights(mlp(6, 8, 8, 8, 4)) for _ in range(2))
+    tse.nn.sparsify(model[1])
+    state = tse.nn.sparsify(saved, filter=lambda name, _: name != "2").state_dict()
+    layers, parameters = list(model), list(model.parameters())
+    before, optimizer = copy.deepcopy(model.state_dict()), torch.optim.Adam(parameters, lr=0)
+    model(torch.ones(6)).sum().backward(), optimizer.step()
+    state["3.weight.compressed_indices"].add_(1) if fault == "damaged" else state.pop("3.bias")
+    with pytest.raises(RuntimeError, match=r"cannot load '3\.weight|Missing key"):
+        tse.nn.load_state_dict(model, state, assign=assign)
     assert list(model) == layers
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert_same_state(model, before)
+    model(torch.ones(6)).sum().backward(), optimizer.step()
 
 
 def test_from_dense_of_a_frozen_and_of_a_meta_weight():

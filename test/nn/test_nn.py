@@ -135,16 +135,6 @@ def test_the_state_of_another_layout_is_refused(device):
     assert_close(layer(x), other(x))
 
 
-def test_a_kept_transpose_holds_the_parameter(device):
-    layer, x = sparse_layer((8, 6), CSR), torch.randn(5, 6)
-    with torch.no_grad():
-        transposed = layer.weight().mT
-    for _ in range(2):
-        layer.load_state_dict(sparse_layer((8, 6), CSR).state_dict())
-        assert transposed.values is layer.weight.values
-        assert_close(x @ transposed + layer.bias, layer(x))
-
-
 def test_type_leaves_the_indices_integers():
     layer, x = sparse_layer(), torch.randn(3, 5, 6)
     expected = layer(x)

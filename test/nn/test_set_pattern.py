@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import oracle
 import torch_sparse_ext as tse
-from layers import DenseTwin, assert_same_state, pruned, sparse_layer
+from layers import DenseTwin, assert_same_state, layer_of, pruned, sparse_layer
 from oracle import BSR, COMPRESSED, CSR
 
 SHAPE = (3, 8, 6)
@@ -72,18 +72,19 @@ def test_nothing_is_dense():
     assert layer.weight.values.tolist() == [5, 0]
 
 
-def test_what_is_left_behind_raises_or_follows():
-    layer, x = sparse_layer((6, 6), CSR), torch.randn(5, 6, requires_grad=True)
-    optimizer = torch.optim.Adam(layer.parameters(), fused=True)
-    step(layer, optimizer, x)
-    taken, old_loss = layer.weight(), layer(x).sum()
-    layer.set_pattern(oracle.stored_in(taken).flip(0))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        old_loss.backward()
-    layer.set_pattern(torch.ones(6, 6, dtype=torch.bool))
-    assert_close(x @ taken.mT + layer.bias, layer(x))
-    with pytest.raises(RuntimeError, match="make a new optimizer"):
-        step(layer, optimizer, x)
+@pytest.mark.parametrize("is_resized", [False, True])
+@pytest.mark.parametrize("use", ["layer", "to_dense", "later", "later view"])
+def test_a_gradient_for_the_old_pattern_raises(use, is_resized):
+    layer = layer_of([[1, 0, 2]])
+    taken, view = layer.weight(), layer.weight().reshape(3, 1)
+    losses = {"layer": layer(torch.ones(3)).sum(), "to_dense": taken.to_dense().sum()}
+    layer.set_pattern(torch.tensor([[is_resized, True, True]]))
+    losses |= {"later": taken.to_dense().sum(), "later view": view.to_dense().sum()}
+    with pytest.raises(RuntimeError, match=r"has been replaced since|by an inplace operation"):
+        losses[use].backward()
+    assert layer.weight.grad is None
+    layer(torch.ones(3)).sum().backward()
+    assert layer.weight.grad.to_dense().tolist() == [[is_resized, 1, 1]]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import copy
 import io
 from dataclasses import dataclass
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -18,10 +19,12 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from torch.optim.swa_utils import AveragedModel
 
 import oracle
 import torch_sparse_ext as tse
 from calls import as_leaf, convert, gradient_as_dense
+from interruptions import KINDS_OF_FAILURE, failing
 from oracle import BLOCKED, COMPRESSED, COO, CSR, dense_of, stored_in
 from strategies import KINDS, Case, random_values
 
@@ -31,6 +34,8 @@ WEIGHT = (4, 6)
 places = st.integers(0, 99)
 seeds = st.integers(0, 99)
 kinds = st.sampled_from(KINDS)
+# No failure, or its kind and how far the call gets.
+failures = st.none() | st.tuples(st.sampled_from(KINDS_OF_FAILURE), st.floats(0, 1))
 
 
 def built(kind, shape, seed, density=0.4):
@@ -62,13 +67,39 @@ class Live:
         return memory_of(oracle.values_of(self.sparse)) == memory_of(values)
 
 
+def finishes(change, thing, failure):
+    """Whether `change(thing)` returns. A run on a copy first shows how many steps it has."""
+    if failure is None:
+        change(thing)
+        return True
+    kind, share = failure
+    rehearsal = copy.deepcopy(thing)
+    with failing(kind, None) as whole:
+        change(rehearsal)
+    with failing(kind, int(share * whole.steps)) as run:
+        change(thing)
+    return not run.has_failed
+
+
 class Machine(RuleBasedStateMachine):
     @initialize(kind=kinds, layout=st.sampled_from(COMPRESSED), seed=seeds)
     def start(self, kind, layout, seed):
-        self.live = []
+        self.live, self.aliases = [], []  # The second have a gradient.
         self.make(kind, WEIGHT, seed)
         self.layer = tse.nn.SparseLinear(built((layout, True), WEIGHT, seed + 1))
         self.weight = dense_of(self.layer.weight().detach())
+        self.start_training()
+
+    def start_training(self):
+        """No call is ever given this optimizer or this average, which here is a sum."""
+        self.optimizer = torch.optim.SGD(self.layer.parameters(), lr=1, momentum=1)
+        self.momentum, self.pattern_of_momentum = torch.zeros(WEIGHT).double(), None
+        self.average = AveragedModel(self.layer, avg_fn=lambda total, new, _: total + new)
+        self.total, self.has_averaged = self.weight.clone(), False
+
+    def pattern(self):
+        r = self.layer.weight()
+        return r.layout, r.compressed_indices.tolist(), r.plain_indices.tolist()
 
     def pick(self, place):
         return self.live[place % len(self.live)]
@@ -78,7 +109,7 @@ class Machine(RuleBasedStateMachine):
 
     def follow(self, values, change):
         """Whatever has the memory of `values` is a view, and changed with them."""
-        for each in self.live:
+        for each in self.live + self.aliases:
             if each.shares(values):
                 each.dense = change(each.dense)
         if memory_of(self.layer.weight.values) == memory_of(values):
@@ -226,20 +257,70 @@ class Machine(RuleBasedStateMachine):
         self.layer.zero_grad()
         self.layer(x).backward(grad)
         oracle.assert_same(x.grad, grad @ self.weight)
-        torch.optim.SGD(self.layer.parameters(), lr=1).step()
-        self.weight = self.weight - grad.mT @ x.detach() * stored_in(self.layer.weight().detach())
+        if self.pattern_of_momentum not in (None, self.pattern()):
+            with pytest.raises(RuntimeError, match="make a new optimizer"):
+                self.optimizer.step()
+            self.optimizer.state.clear()
+            self.momentum = torch.zeros_like(self.momentum)
+        self.optimizer.step()
+        self.pattern_of_momentum = self.pattern()
+        self.momentum = self.momentum + grad.mT @ x.detach() * stored_in(self.layer.weight())
+        self.weight = self.weight - self.momentum
         self.reread_views_of_the_layer()
+
+    @rule()
+    def update_the_average(self):
+        self.average.update_parameters(self.layer)
+        kept = self.total * stored_in(self.layer.weight()) if self.has_averaged else 0
+        self.total, self.has_averaged = kept + self.weight, True
+
+    @rule(seed=seeds, failure=failures)
+    def set_pattern(self, seed, failure):
+        torch.manual_seed(seed)
+        mask, before = torch.rand(WEIGHT) < 0.4, self.pattern()
+        old_values = memory_of(self.layer.weight.values), self.layer.weight.values._version
+        has_finished = finishes(lambda layer: layer.set_pattern(mask), self.layer, failure)
+        new_values = memory_of(self.layer.weight.values), self.layer.weight.values._version
+        if not has_finished and new_values == old_values:
+            assert self.pattern() == before
+            return
+        self.weight, self.momentum = self.weight * mask, self.momentum * mask
+        self.total = self.total * mask if self.has_averaged else self.total
+        if self.pattern_of_momentum is not None:
+            self.pattern_of_momentum = self.pattern() if self.pattern_of_momentum == before else ()
+
+    @rule(how=st.sampled_from(["multiply", "data", "cast"]))
+    def treat_the_weight_as_a_tensor(self, how):
+        weight = self.layer.weight
+        if how == "cast":
+            assert weight.half().dtype == torch.half
+            return
+        with torch.no_grad():
+            target = weight.data if how == "data" else weight
+            target *= -1
+        self.follow(weight.values, torch.neg)
 
     def reread_views_of_the_layer(self):
         """Each must hold the same numbers as the layer."""
-        for each in self.live:
+        for each in self.live + self.aliases:
             if each.shares(self.layer.weight.values):
-                each.dense = dense_of(each.sparse)
+                each.dense = dense_of(each.sparse.detach())
                 oracle.assert_same(each.dense.flatten().sort()[0], self.weight.flatten().sort()[0])
 
-    @rule()
-    def take_the_weight(self):
-        self.keep(self.layer.weight().detach(), self.weight)
+    @rule(how=st.sampled_from(["itself", "detach", "whole", "transpose", "reshape", "plus"]))
+    def take_the_weight(self, how):
+        r = self.layer.weight()
+        ways = {
+            "itself": lambda x: x,
+            "detach": lambda x: x.detach(),
+            "whole": lambda x: x[:],
+            "transpose": lambda x: x.mT,
+            "reshape": lambda x: x.reshape(2, 12),
+            "plus": lambda x: +x,
+        }
+        alias = Live(ways[how](r), ways[how](self.weight).clone())
+        self.aliases = [*self.aliases[-3:], alias]
+        self.keep(alias.sparse.detach(), alias.dense)
 
     @precondition(lambda self: any(each.dense.shape == WEIGHT for each in self.live))
     @rule(
@@ -247,27 +328,43 @@ class Machine(RuleBasedStateMachine):
         layout=st.sampled_from(COMPRESSED),
         assign=st.booleans(),
         inference=st.booleans(),
+        failure=failures,
     )
-    def load(self, place, layout, assign, inference):
+    def load(self, place, layout, assign, inference, failure):
         fitting = [each for each in self.live if each.dense.shape == WEIGHT]
         source = fitting[place % len(fitting)]
         r = tse.to_ragged(source.sparse, layout, 2 if layout in BLOCKED else None)
         state = tse.nn.SparseLinear(r).state_dict()
-        self.weight = source.dense.clone()
+        values = self.layer.weight.values
         with torch.inference_mode(inference and not assign):
-            self.layer.load_state_dict(state, assign=assign)
+            has_finished = finishes(
+                lambda layer: layer.load_state_dict(state, assign=assign),
+                self.layer,
+                None if inference else failure,
+            )
+        if has_finished or not torch.equal(dense_of(self.layer.weight().detach()), self.weight):
+            self.weight = source.dense.clone()
+        if self.layer.weight.values is not values:
+            self.start_training()
         self.reread_views_of_the_layer()
 
     @rule(how=st.sampled_from([copy.deepcopy, reloaded, lambda layer: layer.float().double()]))
     def replace_the_layer(self, how):
         self.layer = how(self.layer)
+        self.start_training()
 
     @invariant()
     def each_equals_its_model(self):
         for each in self.live:
             oracle.assert_means(each.sparse, each.dense)
             oracle.assert_same(tse.to_dense(each.sparse), each.dense)
-        oracle.assert_same(self.layer(torch.eye(6).double()).detach(), self.weight.mT)
+        for each in self.aliases:
+            oracle.assert_same(each.sparse.to_dense().detach(), each.dense)
+        for module, dense in ((self.layer, self.weight), (self.average, self.total)):
+            oracle.assert_same(module(torch.eye(6).double()).detach(), dense.mT)
+        if self.pattern_of_momentum == self.pattern():
+            state = self.optimizer.state[self.layer.weight.values]["momentum_buffer"]
+            oracle.assert_same(self.layer.weight().with_values(state).to_dense(), self.momentum)
 
 
 def test_random_sequences(device):

@@ -89,6 +89,16 @@ def test_so_does_that_of_any_layer_compiled_or_not(device, backend, origin):
     assert passes(step) == (0, 0)
 
 
+@pytest.mark.parametrize("move", [torch.clone, lambda buffer: buffer])
+def test_buffers_that_were_moved_through_data_are_steady_again(device, move):
+    layer = sparse_layer()
+    step = stepper(layer, layer, (3, 5))
+    for buffer in layer.buffers():
+        buffer.data = move(buffer)
+    step()
+    assert passes(step) == (0, 0)
+
+
 def test_checkpointing_and_averaging_keep_it_steady(device):
     layer = sparse_layer()
     average = torch.optim.swa_utils.AveragedModel(layer)

@@ -25,7 +25,7 @@ def transformers():
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", ["pretrained"])
+@pytest.mark.parametrize("name", ["pretrained", "unlisted"])
 def test_a_saved_folder(transformers, name):
     model = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / name)
     assert len(sparse_names(model)) >= 7
@@ -33,10 +33,19 @@ def test_a_saved_folder(transformers, name):
 
 
 @pytest.mark.integration
-def test_a_trainers_checkpoint_resumes(transformers, tmp_path):
+def test_a_folder_in_which_transformers_fused_the_layers(transformers):
+    model = transformers.AutoModel.from_pretrained(FOLDER / "fused")
+    assert len(sparse_names(model)) == 4
+    assert_close(model(EXPECTED["tokens"]).last_hidden_state, EXPECTED["fused"])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("starts_dense", [False, True])
+def test_a_trainers_checkpoint_resumes(transformers, tmp_path, starts_dense):
     pytest.importorskip("accelerate")
     checkpoint = FOLDER / "checkpoint-2"
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    model = type(model)(model.config) if starts_dense else model
     rows = [torch.arange(6) * (i + 1) % 32 for i in range(8)]
     options = {"max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 0.01}
     arguments = transformers.TrainingArguments(tmp_path, **options, use_cpu=True, report_to=[])

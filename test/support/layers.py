@@ -6,7 +6,7 @@ import torch
 
 import oracle
 import torch_sparse_ext as tse
-from oracle import BLOCKED, BSR
+from oracle import BLOCKED, BSR, CSR
 
 
 def pruned(shape, density=0.5, blocksize=(2, 2)):
@@ -37,12 +37,21 @@ def assert_same_state(module, expected):
 
 @torch.no_grad()
 def prune_weights(model, density=0.5):
-    """Zeroes 2 x 2 blocks of every matrix but the embeddings, and what is tied to them."""
+    """Keeps that share of the 2 x 2 blocks of every matrix but the embeddings and what is tied to
+    them, and at least one.
+    """
     embeddings = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
     for each in model.parameters():
         if each.dim() == 2 and not any(each is other for other in embeddings):
-            each.mul_(pruned(each.shape, density) != 0)
+            rows, columns = ((size + 1) // 2 for size in each.shape)
+            keep = torch.randperm(rows * columns) < max(int(density * rows * columns), 1)
+            keep = keep.view(rows, columns).repeat_interleave(2, 0).repeat_interleave(2, 1)
+            each.mul_(keep[: len(each), : each.shape[1]])
     return model
+
+
+def layer_of(rows, **options):
+    return tse.nn.SparseLinear.from_dense(torch.tensor(rows).float(), layout=CSR, **options)
 
 
 def sparse_names(model):

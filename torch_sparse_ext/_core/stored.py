@@ -1,6 +1,6 @@
 """The stored form of a RaggedSparse, shared by pickles and state dicts. See docs/saving.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,10 +13,30 @@ from .formats import BLOCKED, LAYOUTS, Format
 PLAIN, COMPACT = 1, 2  # The versions. Only a module's state can be compact.
 ARRAYS = ("compressed_indices", "plain_indices", "values")
 KEYS = ("format", *ARRAYS)
+NOTICE = "This model has sparse layers: import torch_sparse_ext.huggingface before you load it"
 
 
 def header(shape: Sequence[int], layout: torch.layout, version: int = PLAIN) -> list[int]:
     return [version, LAYOUTS.index(layout), *shape]
+
+
+def layers_in(state: Iterable[str]) -> list[str]:
+    """The names of the sparse layers in a state dict. That of a model that is one layer is ""."""
+    ending = ".weight.format"
+    return [f".{key}".removesuffix(ending)[1:] for key in state if f".{key}".endswith(ending)]
+
+
+def notice(has_model_keys: bool) -> Tensor:
+    """What `save_pretrained` puts under a sparse layer's dense key, where no dense layer takes it.
+
+    Its last byte tells whether the folder's keys and tensors are the model's own, with none of
+    transformers' conversions undone.
+    """
+    return torch.tensor([*NOTICE.encode(), has_model_keys], dtype=torch.uint8, device="cpu")
+
+
+def is_notice(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype == torch.uint8 and tensor.dim() == 1
 
 
 def is_compact(format: Any) -> bool:

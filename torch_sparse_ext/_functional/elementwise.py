@@ -14,9 +14,15 @@ from .._core.errors import filling_message, refuse, refuse_to_fill
 from .._core.library import ops
 from .._internals import tensors
 from .._ragged.array import RaggedSparse, is_sparse, method
+from .._ragged.attributes import TensorAttributes
 from .._ragged.methods import TORCH_FUNCTIONS, Function, implements, implements_operator
 from .arithmetic import add, mul
 from .front import call_for_several
+
+
+def _operand(x: Any) -> Any:
+    """A layer's weight stands for the RaggedSparse that its call gives."""
+    return x() if isinstance(x, TensorAttributes) and callable(x) else x
 
 
 def _torch_functions_named(name: str) -> list[Any]:
@@ -81,6 +87,7 @@ def _binary(
     function = getattr(torch, name)
 
     def ours(a: Any, b: Any) -> Any:
+        b = _operand(b)
         if is_sparse(a) and is_sparse(b) and patterns:
             return _on_two_patterns(name, function, a, b, patterns == "intersection")
         if isinstance(a, RaggedSparse):
@@ -105,15 +112,15 @@ def _is_positive(x: Any) -> Any:
 
 
 def _add(a: Any, b: Any, *, alpha: Any = 1) -> Any:
-    return add(a, b, alpha=alpha)
+    return add(a, _operand(b), alpha=alpha)
 
 
 def _sub(a: Any, b: Any, *, alpha: Any = 1) -> Any:
-    return add(a, b, alpha=-alpha)
+    return add(a, _operand(b), alpha=-alpha)
 
 
 def _mul(a: Any, b: Any) -> Any:
-    return mul(a, b)
+    return mul(a, _operand(b))
 
 
 def _div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:

@@ -31,6 +31,11 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Any) -> Tensor | None:
+    """The tensor that it is a view of, if it is one."""
+    return getattr(tensor, "_base", None)
+
+
 def is_transformed(tensor: Any) -> bool:
     """Whether torch.func or forward mode has hold of it."""
     return isinstance(tensor, Tensor) and (

@@ -62,6 +62,11 @@ def let_sizes_vary(module: torch.nn.Module, *names: str) -> None:
         _restore_settings()
 
 
+def outside_dynamo(function: F) -> F:
+    """Like `torch.compiler.disable`, which would import Dynamo at once."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
 def allow_unused(size: Any) -> None:
     """Dynamo takes a composite for one operator, and would refuse a size that none of its results
     has.

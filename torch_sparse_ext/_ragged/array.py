@@ -1,6 +1,6 @@
 """RaggedSparse: a batch of compressed matrices with no padding."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from .._core.library import ops
 from .._internals import dynamo_operators, registries, tensors
 from . import display
 from .attributes import TensorAttributes
+from .loans import BorrowedValues, Loan, loan_of
 from .methods import TORCH_FUNCTIONS, F, Methods, implements
 
 _OPERANDS = ("input", "other", "exponent", "mat2")  # As torch names them.
@@ -37,12 +38,10 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
 
     compressed_indices: Tensor
     plain_indices: Tensor
-    values: Tensor
+    values: Tensor = BorrowedValues()  # type: ignore[assignment]
     shape: torch.Size
     layout: torch.layout
-    # If it holds a module's Parameter: all that do, by id, and whether this is the transpose.
-    _followers: "MutableMapping[int, RaggedSparse] | None" = None
-    _is_transposed = False
+    _loan: Loan | None = None  # If `values` are a layer's.
 
     def __init__(
         self,
@@ -56,23 +55,29 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         run("RaggedSparse", ops._ragged.check, *arrays, shape, layout, True)
         self._assign(arrays, integers("RaggedSparse", "shape", shape), layout)
 
-    def _assign(self, arrays: Arrays, shape: Sequence[int], layout: torch.layout) -> None:
-        self.compressed_indices, self.plain_indices, self.values = arrays
+    def _assign(
+        self, arrays: Arrays, shape: Sequence[int], layout: torch.layout, loan: Loan | None = None
+    ) -> None:
+        self.compressed_indices, self.plain_indices, values = arrays
+        self._hold(values, loan)
         self.shape = shape if isinstance(shape, torch.Size) else torch.Size(shape)
         self.layout = layout
 
     @staticmethod
-    def _of(arrays: Arrays, shape: Sequence[int], layout: torch.layout) -> "RaggedSparse":
+    def _of(
+        arrays: Arrays, shape: Sequence[int], layout: torch.layout, loan: Loan | None = None
+    ) -> "RaggedSparse":
         """Skips the checks. Operators check whatever they read."""
         ragged = object.__new__(RaggedSparse)
-        ragged._assign(arrays, shape, layout)
+        ragged._assign(arrays, shape, layout, loan)
         return ragged
 
     @staticmethod
     def _from_operator(result: Any, layout: torch.layout, input: Any = None) -> "RaggedSparse":
         """`result` is the three arrays, and a tensor with the shape if that is not the input's."""
         ragged = object.__new__(RaggedSparse)
-        ragged.compressed_indices, ragged.plain_indices, ragged.values, shaped = result
+        ragged.compressed_indices, ragged.plain_indices, values, shaped = result
+        ragged._hold(values)
         ragged.shape, ragged.layout = (input if shaped is None else shaped).shape, layout
         return ragged
 
@@ -104,9 +109,13 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         )
         return self.compressed_indices, self.plain_indices, self.values, shape, layout
 
-    def _follow(self, followers: "MutableMapping[int, RaggedSparse]", is_transposed: bool) -> None:
-        self._followers, self._is_transposed = followers, is_transposed
-        followers[id(self)] = self
+    def _hold(self, values: Tensor, loan: Loan | None = None) -> None:
+        if loan is None and not torch.compiler.is_compiling():
+            loan = loan_of(values)
+        if loan is None:
+            self.values = values
+        else:
+            self._loan, self._borrowed = loan, values
 
     def _call(
         self, name: str, operator: Any, *arguments: Any, layout: torch.layout | None = None
@@ -129,13 +138,6 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         if not torch.compiler.is_compiling() and plain is not self.plain_indices:
             ops._own_pattern.default(compressed, plain)
         return RaggedSparse._of((compressed, plain, values), self.shape, self.layout)
-
-    def _transposed(self) -> "RaggedSparse":
-        row = self.ndim - self.dense_dim - 2
-        shape = (*self.shape[:row], self.shape[row + 1], self.shape[row], *self.shape[row + 2 :])
-        values = self.values.transpose(1, 2) if self.layout in BLOCKED else self.values
-        arrays = self.compressed_indices, self.plain_indices, values
-        return RaggedSparse._of(arrays, shape, TRANSPOSED[self.layout])
 
     def _format(self) -> Format:
         return Format.of_ragged(self.values, self.shape, self.layout)
@@ -165,10 +167,11 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
     @property
     def mT(self) -> "RaggedSparse":
         """Each matrix transposed, with no copy: CSR becomes CSC. Dense dimensions stay last."""
-        transposed = self._transposed()
-        if not torch.compiler.is_compiling() and self._followers is not None:
-            transposed._follow(self._followers, not self._is_transposed)
-        return transposed
+        row = self.ndim - self.dense_dim - 2
+        shape = (*self.shape[:row], self.shape[row + 1], self.shape[row], *self.shape[row + 2 :])
+        values = self.values.transpose(1, 2) if self.layout in BLOCKED else self.values
+        arrays = self.compressed_indices, self.plain_indices, values
+        return RaggedSparse._of(arrays, shape, TRANSPOSED[self.layout])
 
     @property
     def grad(self) -> "RaggedSparse | None":
@@ -238,7 +241,9 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         return self
 
     def detach(self) -> "RaggedSparse":
-        return self._with(self.values.detach())
+        arrays = self.compressed_indices, self.plain_indices, self.values.detach()
+        is_lent = self._loan is not None and self._loan.last_values is None
+        return RaggedSparse._of(arrays, self.shape, self.layout, self._loan if is_lent else None)
 
     def clone(self) -> "RaggedSparse":
         return self._with_indices(torch.clone, self.values.clone())
@@ -250,7 +255,7 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
             raise RuntimeError(
                 f"sparse_ext::copy_: expected a RaggedSparse of {self.shape}, got {found}"
             )
-        if self.requires_grad or self._followers is not None:
+        if self.requires_grad or self._loan is not None:
             refuse("copy_ into a weight", "load_state_dict or set_pattern")
         copy = other.detach().to(self.device, self.dtype, copy=True)
         self._assign(copy._arguments()[:3], copy.shape, copy.layout)

@@ -1,13 +1,13 @@
-"""Linear layers with sparse weights."""
+"""The linear layer with a sparse weight."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core import stored as _stored
+from .._core import stored
 from .._core.arguments import run
 from .._core.formats import Blocksize
 from .._core.library import ops
@@ -15,7 +15,10 @@ from .._functional.conversion import ragged_from
 from .._functional.front import shape_of
 from .._internals import modules, tracing
 from .._ragged.array import RaggedSparse, Sparse
-from ._weight import SparseWeight, check_loadable, parameter_of
+from . import _optimizers
+from ._parameters import check_loadable, parameter_like, parameter_of
+from ._steps import Step, commit, copying
+from ._weight import SparseWeight
 
 _LINEAR = ops._ragged.linear
 
@@ -43,7 +46,7 @@ def _is_frozen(tensor: Tensor | None) -> bool:
     return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
-class SparseLinear(modules.Module):
+class Linear(modules.Module, nn.Linear):  # type: ignore[misc]
     """`x @ weight.mT + bias`, with a sparse weight whose pattern training leaves alone.
 
     The weight is (*experts, out, in), the bias (*experts, out), and the input
@@ -52,18 +55,16 @@ class SparseLinear(modules.Module):
 
     __module__ = "torch_sparse_ext.nn"  # Saved files name the class.
 
-    bias: nn.Parameter | None
-    # The class of the layer that it stands for. A Conv1D, which is GPT-2's, has (in, out) weights.
-    _dense_kind = "Linear"
+    weight: SparseWeight  # type: ignore[assignment]
+    bias: nn.Parameter | None  # type: ignore[assignment]
+    # The class of the layer that it has replaced. GPT-2's Conv1D has (in, out) weights.
+    _dense_kind: str | None = None
 
     def __init__(
         self, weight: RaggedSparse, bias: Tensor | None = None, *, compact: bool = False
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # torch's Linear would make a dense weight.
         self.weight = SparseWeight(weight, compact=compact)
-        if weight.dense_dim != 0:
-            raise RuntimeError(f"SparseLinear: expected a weight with dense_dim 0, got {weight}")
-        self.out_features, self.in_features = weight.shape[-2:]
         if bias is not None:
             self._check_bias(bias)
         self.register_parameter("bias", None if bias is None else parameter_of(bias))
@@ -78,47 +79,62 @@ class SparseLinear(modules.Module):
         blocksize: Blocksize | None = None,
         mask: Sparse | None = None,
         compact: bool = False,
-    ) -> "SparseLinear":
+    ) -> "Linear":
         """Keeps the elements, or the blocks, of `weight` that are not zero, or that `mask` gives.
 
         A frozen Parameter stays frozen.
         """
         r = weight_from("SparseLinear.from_dense", weight, layout, blocksize, mask)
-        # A subclass need not know `compact`.
-        layer = cls(r, bias, compact=True) if compact else cls(r, bias)
+        layer = cls(r, bias, compact=compact)
         for given, own in ((weight, layer.weight.values), (bias, layer.bias)):
             if own is not None and _is_frozen(given):
                 own.requires_grad_(False)
         return layer
 
-    def forward(self, x: Tensor, offs: Tensor | None = None) -> Tensor:
-        """With `offs`, `x` is (tokens, in), and expert i gets `x[offs[i - 1] : offs[i]]`."""
-        if not torch.compiler.is_compiling() and (
-            weight := modules.plain_child(self, "weight", SparseWeight)
-        ):
-            parameters = modules.tensors_of(self)[0]
-            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-            return run("SparseLinear", _LINEAR, *weight._arguments(), x, bias, offs)
+    def forward(self, input: Tensor, offs: Tensor | None = None) -> Tensor:
+        """With `offs`, `input` is (tokens, in). Expert i gets `input[offs[i - 1] : offs[i]]`."""
         tracing.let_sizes_vary(self, "bias")
-        is_compact = getattr(self.weight, "compact", False)
-        reads_packed = is_compact and modules.plain_child(self, "weight", SparseWeight) is not None
-        arguments = (self.weight if reads_packed else self.weight())._arguments()
-        return run("SparseLinear", _LINEAR, *arguments, x, self.bias, offs)
+        parameters, _, children = modules.tables_of(self)
+        operands = children["weight"]._operands()
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        # A float16 T5 keeps some layers in float32, and casts their input only for a tensor weight.
+        is_half = self._dense_kind and isinstance(input, Tensor) and input.dtype == torch.float16
+        if is_half and operands[2].dtype == torch.float32:
+            input = input.float()
+        return run("SparseLinear", _LINEAR, *operands, input, bias, offs)
 
     def set_pattern(self, mask: Sparse, *, optimizer: torch.optim.Optimizer | None = None) -> None:
-        """Stores the elements, or blocks, where the bool `mask` is true.
-
-        What was stored keeps its value, gradient and state in `optimizer`. The rest gets zeros.
-        """
+        """Stores the elements, or blocks, where `mask` is true. See `SparseWeight.set_pattern`."""
         self.weight.set_pattern(mask, optimizer=optimizer)
 
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}"
+    def reset_parameters(self) -> None:
+        """Draws the stored values and the bias as `torch.nn.Linear` does."""
+        bound = 1 / math.sqrt(max(self.in_features, 1))
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)
+        old = modules.tables_of(self)[2].get("weight")
+        if isinstance(value, RaggedSparse) and old is not None:
+            value = SparseWeight(value, compact=old.compact).requires_grad_(old.requires_grad)
+        if not isinstance(value, SparseWeight):
+            raise TypeError(
+                "SparseLinear: expected a RaggedSparse or a SparseWeight as the weight, got "
+                f"{type(value).__name__}; use weight.copy_, to_ragged, or densify the layer"
+            )
+        if value._as_held().dense_dim != 0:
+            raise RuntimeError(f"SparseLinear: expected a weight with dense_dim 0, got {value}")
+        value._is_in_a_layer = True
+        super().__setattr__(name, value)
+        self.out_features, self.in_features = value.shape[-2:]
+        if old is not None and old is not value:
+            _optimizers.retire(old.values, "SparseLinear")
 
     def _check_bias(self, bias: Any) -> None:
         expected = self.weight.shape[:-1]
-        if not isinstance(bias, Tensor) or bias.shape != expected:
+        if not isinstance(bias, Tensor) or bias.layout != torch.strided or bias.shape != expected:
             found = list(bias.shape) if isinstance(bias, Tensor) else type(bias).__name__
             raise RuntimeError(
                 f"SparseLinear: expected a bias of shape {list(expected)}, got {found}"
@@ -137,47 +153,34 @@ class SparseLinear(modules.Module):
         )
         return {f"{key}.{name}": each for name, each in r.__getstate__().items()}
 
-    def _load(
-        self, state: dict[str, Any], prefix: str, assign: bool, load: Callable[[], bool]
-    ) -> None:
+    def _steps_to_load_bias(self, state: dict[str, Any], key: str, assign: bool) -> list[Step]:
+        parameters = modules.tables_of(self)[0]
+        if key not in state or parameters.get("bias") is None:
+            return []
+        loaded, state[key] = state[key], modules.LOADED
+        self._check_bias(loaded)
+        if assign:
+            bias = parameter_like(parameters["bias"], loaded)
+            return [functools.partial(parameters.update, bias=bias)]
+        check_loadable(key, loaded, parameters["bias"])
+        return [copying(parameters["bias"], loaded)]
+
+    def _load(self, state: dict[str, Any], prefix: str, assign: bool) -> None:
         key = f"{prefix}weight"
-        if key in state and not any(f"{key}.{name}" in state for name in _stored.KEYS):
+        if key in state and not any(f"{key}.{name}" in state for name in stored.KEYS):
             state.update(self._as_sparse_state(key, state.pop(key)))
-        # Everything is checked before anything is loaded.
-        self.weight._checked(state, f"{prefix}weight.", assign)
-        if f"{prefix}bias" in state:
-            self._check_bias(state[f"{prefix}bias"])
-            if self.bias is not None and not assign:
-                check_loadable(f"{prefix}bias", state[f"{prefix}bias"], self.bias)
-        load()
+        elif stored.is_notice(state.get(key)):
+            del state[key]
+        steps = self.weight._steps_to_load(state, f"{key}.", assign)
+        commit(steps + self._steps_to_load_bias(state, f"{prefix}bias", assign))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.out_features, self.in_features = int(self.out_features), int(self.in_features)
+        self.weight = self.weight
 
 
-class _WithoutAWeight(nn.Linear):
-    def __init__(self) -> None:
-        nn.Module.__init__(self)
+SparseLinear = Linear
 
-
-class Linear(SparseLinear, _WithoutAWeight):  # type: ignore[misc]
-    """A SparseLinear that is also a `torch.nn.Linear`, for libraries that look for those."""
-
-    __module__ = "torch_sparse_ext.nn"
-
-    def forward(self, input: Tensor, offs: Tensor | None = None) -> Tensor:
-        # A float16 T5 keeps some layers in float32, and casts their input only for a tensor weight.
-        is_half = isinstance(input, Tensor) and input.dtype == torch.float16
-        if is_half and self.weight.dtype == torch.float32:
-            input = input.float()
-        return SparseLinear.forward(self, input, offs)
-
-    def reset_parameters(self) -> None:
-        """Draws the stored values and the bias as `torch.nn.Linear` does."""
-        bound = 1 / math.sqrt(max(self.in_features, 1))
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
-
-
-torch.serialization.add_safe_globals([Linear, SparseLinear, SparseWeight])
+torch.serialization.add_safe_globals(
+    [Linear, (Linear, "torch_sparse_ext.nn.SparseLinear"), SparseWeight]
+)

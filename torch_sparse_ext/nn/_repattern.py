@@ -21,10 +21,13 @@ def _grid(r: RaggedSparse, values: Tensor) -> RaggedSparse:
     )
 
 
-def change(old: RaggedSparse, mask: Sparse) -> tuple[RaggedSparse, Callable[[Tensor], Tensor]]:
-    """The mask in the layout of `old`, and a function that takes a tensor over the old entries to
-    one over the new. It leaves any other tensor, such as a count of steps, as it is.
-    """
+# Takes a tensor with a row for each old entry to one with a row for each new entry. New entries,
+# and the false elements of a block, get the number.
+Move = Callable[[Tensor, complex], Tensor]
+
+
+def change(old: RaggedSparse, mask: Sparse) -> tuple[RaggedSparse, Move]:
+    """The mask in the layout of `old`, and how values get there."""
     shape = old.shape[: old.ndim - old.dense_dim]
     if shape_of(_NAME, "mask", mask) != shape or (mask.dtype, mask.device) != (
         torch.bool,
@@ -45,11 +48,17 @@ def change(old: RaggedSparse, mask: Sparse) -> tuple[RaggedSparse, Callable[[Ten
     is_masked = ~new.values.view(new.values.shape + (1,) * old.dense_dim)
     old_shape = old.values.shape
 
-    def move(tensor: Tensor) -> Tensor:
-        if tensor.dim() != len(old_shape) or len(tensor) != old_shape[0]:
-            return tensor
+    def move(tensor: Tensor, start: complex) -> Tensor:
         moved = ops._take.default(tensor, source.to(tensor.device))
-        is_whole = tensor.shape == old_shape  # A factored optimizer's state is not.
-        return moved.masked_fill_(is_masked.to(tensor.device), 0) if is_whole else moved
+        if tensor.shape != old_shape:  # A factored optimizer's state.
+            return moved
+        is_new = (source < 0).view(-1, *[1] * (moved.dim() - 1))
+        return moved.masked_fill_((is_masked | is_new).to(tensor.device), start)
 
     return new, move
+
+
+def pattern_of(r: RaggedSparse) -> RaggedSparse:
+    """A bool mask that is true wherever `r` stores."""
+    entries = r.values.shape[: r.values.dim() - r.dense_dim]
+    return r.with_values(torch.ones(entries, dtype=torch.bool, device=r.device))

@@ -1,70 +1,47 @@
 """SparseWeight: a RaggedSparse as a module's state."""
 
-import weakref
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core import packing as _compact
-from .._core import stored as _stored
+from .._core import packing, stored
 from .._core.library import ops
+from .._functional.conversion import ragged_from
 from .._internals import modules, tensors, tracing
-from .._ragged import display as _display
+from .._ragged import display, loans
 from .._ragged.array import RaggedSparse, Sparse
-from . import _optimizers, _repattern
+from . import _averages, _optimizers, _repattern
+from ._fingerprints import Fingerprint, fingerprint
+from ._first_layer import apply_patches, on_first_layer
 from ._like_a_tensor import LikeATensor
+from ._parameters import check_loadable, is_sharded, parameter_like, parameter_of, steps_to_set_data
+from ._steps import Step, commit, copying
 
 Indices = tuple[Tensor, Tensor]
 
 _INDICES = ("compressed_indices", "plain_indices")
 _BUFFERS = (*_INDICES, "format")
-_UNSAVED = ("_header", "_checked_format", "_checked_version", "_followers")
 
 
-def parameter_of(tensor: Tensor) -> nn.Parameter:
-    data = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return nn.Parameter(data, requires_grad=data.is_floating_point() or data.is_complex())
+class _Settled(NamedTuple):
+    """The buffers as the module last set them. Others can swap or change them without telling."""
+
+    header: Tensor  # What `format` has to hold.
+    format: Tensor
+    format_version: int | None
+    plain: Tensor
+    plain_address: int
 
 
-def check_loadable(key: str, loaded: Tensor, into: Tensor) -> None:
-    """Refuses what torch would fail to copy only after it had copied something else."""
-    if loaded.is_meta and not into.is_meta:
-        raise RuntimeError(f"expected {key!r} to have data, got a meta tensor (pass assign=True)")
-    if _is_sharded(loaded) != _is_sharded(into):
-        raise RuntimeError(
-            f"expected {key!r} to be a {type(into.data).__name__}, got {type(loaded).__name__}"
-        )
-    if _is_sharded(into) and loaded.shape != into.shape:
-        raise RuntimeError(
-            f"expected {key!r} to have the sharded shape {list(into.shape)}, got "
-            f"{list(loaded.shape)}; load another NSE before sharding"
-        )
-
-
-def _is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def _set_data(parameter: nn.Parameter, data: Tensor, grad: Tensor | None = None) -> None:
-    """In place, so that optimizers keep their hold on the parameter."""
-    parameter.grad = None
-    with torch.inference_mode(parameter.is_inference()):
-        # Autograd remembers a leaf's shape for as long as an old graph lives, unless its dtype
-        # changes. That also drops DDP's hook.
-        if data.shape != parameter.shape:
-            other = torch.half if data.dtype != torch.half else torch.float
-            parameter.data = data.new_empty(0, dtype=other)
-        parameter.data = data
-    parameter.grad = grad
-
-
-class SparseWeight(modules.Module, LikeATensor):
+class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
     """A trainable copy of a RaggedSparse: a `values` Parameter, and buffers for the pattern.
 
-    Calling it gives the RaggedSparse. `load_state_dict` takes any pattern of the same shape. A
-    `compact` one holds its plain indices as a bitmap or as short ones; a call unpacks them.
+    Calling it gives a RaggedSparse that shares the values until the pattern changes, and then keeps
+    the old ones. `load_state_dict` takes any pattern of the same shape. A `compact` one holds its
+    plain indices as a bitmap or as short ones; a call unpacks them.
     """
 
     __module__ = "torch_sparse_ext.nn"  # Saved files name the class.
@@ -75,50 +52,62 @@ class SparseWeight(modules.Module, LikeATensor):
     plain_indices: Tensor
     format: Tensor
     compact = False
+    _settled: _Settled
+    _is_in_a_layer = False  # If so, `to` and the like act as a tensor's, and not as a module's.
 
     def __init__(self, r: RaggedSparse, *, compact: bool = False) -> None:
         super().__init__()
         if not isinstance(r, RaggedSparse):
             raise TypeError(f"SparseWeight: expected a RaggedSparse, got {type(r).__name__}")
-        self.shape = r.shape
-        self._followers = weakref.WeakValueDictionary[int, RaggedSparse]()
+        self.shape, self.compact = r.shape, compact
         self.values = parameter_of(r.values)
-        self.compact = compact
-        self._set_pattern(r.layout, self._indices_for(r), r.device)
+        self._start(r.layout, self._indices_for(r), r.device)
+
+    def _start(self, layout: torch.layout, indices: Indices, device: torch.device) -> None:
+        apply_patches()
+        _optimizers.watch(self)
+        commit(self._steps_to_hold(layout, _copies(indices, device)))
 
     def forward(self) -> RaggedSparse:
-        self._prepare()
-        weight = self._ragged()
-        if not torch.compiler.is_compiling():
-            weight._follow(self._followers, is_transposed=False)
-        return weight
+        self._check_buffers()
+        return self._ragged(None if torch.compiler.is_compiling() else loans.lend(self.values))
 
     def set_pattern(self, mask: Sparse, *, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Stores the elements, or blocks, where the bool `mask` is true.
 
-        What was stored keeps its value, gradient and state in `optimizer`. The rest gets zeros.
+        What was stored keeps its value, its gradient, its state in every optimizer and its average
+        in every AveragedModel. New entries start at zero. An `optimizer` must hold the weight.
         """
-        values, name = self.values, "sparse_ext::set_pattern"
-        if _is_sharded(values):
-            raise RuntimeError(f"{name}: expected a whole weight, got a sharded one")
-        groups = [] if optimizer is None else optimizer.param_groups
-        if groups and not any(each is values for group in groups for each in group["params"]):
-            raise RuntimeError(f"{name}: expected an optimizer that holds this weight's values")
-        state = {} if optimizer is None else optimizer.state.get(values, {})
-        with torch.inference_mode(values.is_inference()), torch.no_grad():
-            pattern, move = _repattern.change(self(), mask)
-            indices, former_shape = self._indices_for(pattern), values.shape
-            data, grad = move(values), None if values.grad is None else move(values.grad)
-            state |= {key: move(each) for key, each in state.items() if isinstance(each, Tensor)}
-            _set_data(values, data, grad)
-            torch.autograd.graph.increment_version(values)  # An old graph has the old pattern.
-        if values.shape != former_shape:
-            _optimizers.note_resized(self, former_shape)
-        self._set_pattern(self.layout, indices, values.device)
-        self._update_followers()
+        if optimizer is not None and not _optimizers.holds(optimizer, self.values):
+            raise RuntimeError(
+                "sparse_ext::set_pattern: expected an optimizer that holds this weight's values"
+            )
+        steps = self._steps_to_mask(self._ragged(), mask, optimizer)
+        for average in _averages.averages_of(self):
+            steps += average._steps_to_mask(average._ragged(), mask.to(average.device))
+        commit(steps)
+
+    @property
+    def grad(self) -> RaggedSparse | None:
+        return None if self.values.grad is None else self._ragged().grad
+
+    @grad.setter
+    def grad(self, grad: Sparse | None) -> None:
+        self.values.grad = None if grad is None else self._read("grad", grad, is_whole=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "grad"):  # A module would register a Parameter or a module instead.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        return ", ".join(_display.description(self._as_held()) + ["compact=True"] * self.compact)
+        return ", ".join(display.description(self._as_held()) + ["compact=True"] * self.compact)
+
+    # ---- Reading the state.
+
+    def _parameter(self) -> Tensor | None:
+        return modules.tables_of(self)[0].get("values")
 
     def _held_indices(self) -> Indices:
         return self.compressed_indices, self.plain_indices
@@ -127,44 +116,42 @@ class SparseWeight(modules.Module, LikeATensor):
         """Its plain indices may be packed, which only the layer's operator takes."""
         return RaggedSparse._of((*self._held_indices(), self.values), self.shape, self.layout)
 
-    def _ragged(self) -> RaggedSparse:
-        held = self._as_held()
+    def _ragged(self, loan: loans.Loan | None = None) -> RaggedSparse:
+        r = RaggedSparse._of((*self._held_indices(), self.values), self.shape, self.layout, loan)
         if self.compact:
-            held.plain_indices = _compact.unpacked(
-                *self._held_indices(), len(held.values), held._format()
-            )
-        return held
+            r.plain_indices = packing.unpacked(*self._held_indices(), len(r.values), r._format())
+        return r
 
-    def _arguments(self) -> tuple[Any, ...]:
-        """For the layer's operator. In eager mode it takes a fraction of the time of `self()`."""
-        if not torch.compiler.is_compiling():
-            (parameters, buffers), format = modules.tensors_of(self), self._checked_format
-            is_checked = (
-                buffers["format"] is format and tensors.version_of(format) == self._checked_version
-            )
-            if is_checked and "values" in parameters:
-                indices = buffers["compressed_indices"], buffers["plain_indices"]
-                layout = tensors.layout_number(self.layout)
-                return *indices, parameters["values"], tuple(self.shape), layout
-        self._prepare()
-        return self._as_held()._arguments()
+    def _operands(self) -> tuple[Any, ...]:
+        """Like `self()._arguments()`, but quicker, and packed indices stay so."""
+        if not modules.runs_only_forward(self, SparseWeight):
+            return self()._arguments()
+        self._check_buffers()
+        parameters, buffers, _ = modules.tables_of(self)
+        if torch.compiler.is_compiling() or "values" not in parameters:
+            return self._as_held()._arguments()
+        indices = buffers["compressed_indices"], buffers["plain_indices"]
+        return *indices, parameters["values"], tuple(self.shape), tensors.layout_number(self.layout)
 
-    def _prepare(self) -> None:
-        tracing.let_sizes_vary(self, "values", *_INDICES, "shape")
-        self._check_format()
+    def _check_buffers(self) -> None:
+        settled = self._settled
+        if torch.compiler.is_compiling():
+            tracing.let_sizes_vary(self, "values", *_INDICES, "shape")
+            if self.format is not settled.format and not tracing.is_exporting():
+                self._check_format()
+            return
+        buffers = modules.tables_of(self)[1]
+        format, plain = buffers["format"], buffers["plain_indices"]
+        if format is not settled.format or tensors.version_of(format) != settled.format_version:
+            self._check_format()
+        if plain is settled.plain and plain.data_ptr() != settled.plain_address:
+            # Moved through `.data`, as by FSDP. Operators would not trust the new memory.
+            commit(self._steps_to_hold(self.layout, _copies(self._held_indices(), plain.device)))
 
     def _check_format(self) -> None:
-        """functional_call and copies in place change the buffers without telling the module."""
-        format = self.format
-        is_own = format is self._checked_format
-        if torch.compiler.is_compiling():
-            if is_own or tracing.is_exporting():
-                return
-        elif is_own and tensors.version_of(format) == self._checked_version:
-            return
         tensors.require_equal(
-            format,
-            self._header,
+            self.format,
+            self._settled.header,
             f"SparseWeight: expected the state of a {self.layout} weight of this module's shape "
             "and format version; load_state_dict takes any layout",
         )
@@ -172,138 +159,171 @@ class SparseWeight(modules.Module, LikeATensor):
     def _indices_for(self, r: RaggedSparse) -> Indices:
         """Those of `r`, as this module would hold them."""
         indices = r.compressed_indices, r.plain_indices
-        return _compact.packed(indices, r._format()) if self.compact else indices
-
-    def _set_pattern(self, layout: torch.layout, indices: Indices, device: torch.device) -> None:
-        """Copies the indices. What else holds the old ones keeps them."""
-        self.layout = layout
-        with torch.inference_mode(False):  # Only ordinary tensors have version counters.
-            for name, index in zip(_INDICES, indices, strict=True):
-                copy = index.to(device, copy=True, memory_format=torch.contiguous_format)
-                self.register_buffer(name, copy)
-        self._settle()
-
-    def _take_pattern(self, source: "SparseWeight") -> None:
-        is_alike = source.compact == self.compact
-        indices = source._held_indices() if is_alike else self._indices_for(source._ragged())
-        if not self._has_pattern(source, indices):
-            self._set_pattern(source.layout, indices, self.plain_indices.device)
-            self._update_followers()
-
-    def _settle(self) -> None:
-        """After any change of the buffers, which are all our own."""
-        with torch.inference_mode(False):
-            version = _stored.COMPACT if self.compact else _stored.PLAIN
-            header = _stored.header(self.shape, self.layout, version)
-            self._header = torch.tensor(header, device=self.plain_indices.device)
-            self.register_buffer("format", self._header.clone())
-        self._checked_format, self._checked_version = self.format, tensors.version_of(self.format)
-        ops._own_pattern.default(self.compressed_indices, self.plain_indices)
-
-    def _update_followers(self) -> None:
-        """What holds the Parameter has its new data, and so needs the new pattern too."""
-        for follower in list(self._followers.values()):
-            if follower.values is self.values:
-                weight = self._ragged()._transposed() if follower._is_transposed else self._ragged()
-                follower._assign(weight._arguments()[:3], weight.shape, weight.layout)
+        return packing.packed(indices, r._format()) if self.compact else indices
 
     def _has_pattern(self, other: Any, indices: Indices) -> bool:
-        """`other` has the layout and the values."""
+        """`other` gives the layout and the shape of the values."""
 
         def is_same(own: Tensor, given: Tensor) -> bool:
-            if own.is_meta or given.is_meta or own.dtype != given.dtype:
-                return False
-            return torch.equal(own, given.to(own.device))
+            return not (own.is_meta or given.is_meta) and torch.equal(own, given.to(own.device))
 
         is_alike = (other.layout, other.values.shape) == (self.layout, self.values.shape)
         return is_alike and all(map(is_same, self._held_indices(), indices))
 
-    def _convert(self, convert: Callable[[Tensor], Tensor], apply: Callable[..., Any]) -> None:
-        def keeping_integers(tensor: Tensor) -> Tensor:
-            is_mask = tensor.dtype == torch.bool
-            if not is_mask and not any(tensor is getattr(self, name) for name in _BUFFERS):
-                return convert(tensor)
-            with torch.inference_mode(False):
-                converted = convert(tensor)
-                return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint(self.compact, self.layout, self._held_indices())
 
-        apply(keeping_integers)
-        self._settle()
-        self._update_followers()
+    def _matches(self, other: Fingerprint) -> bool:
+        if not other or other[0] == self.compact:
+            return other == self._fingerprint()
+        r = self._ragged()
+        indices = r.compressed_indices, r.plain_indices
+        held = packing.packed(indices, r._format()) if other[0] else indices
+        return other == fingerprint(bool(other[0]), self.layout, held)
 
-    def _checked(self, state: dict[str, Any], prefix: str, assign: bool) -> RaggedSparse | None:
-        """What `state` holds for this module, if anything. Raises if it cannot be loaded."""
-        stored = {key: state[prefix + key] for key in _stored.KEYS if prefix + key in state}
-        if not stored:
-            return None
+    # ---- Changing it. Each of these builds all that is needed, and changes nothing yet.
+
+    def _steps_to_hold(self, layout: torch.layout, indices: Indices) -> list[Step]:
+        """`indices`, which are the module's alone, become its buffers."""
+        with torch.inference_mode(False):  # Only ordinary tensors have version counters.
+            version = stored.COMPACT if self.compact else stored.PLAIN
+            header = torch.tensor(
+                stored.header(self.shape, layout, version), device=indices[1].device
+            )
+            format = header.clone()
+        ops._own_pattern.default(*indices)
+        address = indices[1].data_ptr() if tensors.has_data(indices[1]) else 0
+        settled = _Settled(header, format, tensors.version_of(format), indices[1], address)
+        buffers = dict(zip(_BUFFERS, (*indices, format), strict=True))
+        return [
+            functools.partial(modules.tables_of(self)[1].update, buffers),
+            functools.partial(vars(self).update, layout=layout, _settled=settled),
+        ]
+
+    def _replace_pattern(
+        self, layout: torch.layout, indices: Indices, data: Tensor, grad: Tensor | None = None
+    ) -> list[Step]:
+        """The one way in which the `values` Parameter comes to stand for another pattern."""
+        held = _copies(indices, self.plain_indices.device)
+        return steps_to_set_data(self.values, data, grad) + self._steps_to_hold(layout, held)
+
+    def _steps_to_mask(
+        self, old: RaggedSparse, mask: Sparse, optimizer: torch.optim.Optimizer | None = None
+    ) -> list[Step]:
+        """`old` is this weight, in the layout that it is to have."""
+        values = self.values
+        if is_sharded(values) or values is not self._parameter():
+            raise RuntimeError(
+                "sparse_ext::set_pattern: expected a whole weight, got a sharded one, or one that "
+                "is computed from other parameters"
+            )
+        with torch.inference_mode(values.is_inference()), torch.no_grad():
+            pattern, move = _repattern.change(old, mask)
+            grad = None if old.values is not values or values.grad is None else move(values.grad, 0)
+            steps = _optimizers.steps_to_move(self, values, move, optimizer)
+            data = move(old.values, 0)
+        return steps + self._replace_pattern(old.layout, self._indices_for(pattern), data, grad)
+
+    def _steps_to_follow(self, source: "SparseWeight") -> list[Step]:
+        """To the pattern and layout of `source`. Each value stays at its position."""
+        is_alike = source.compact == self.compact
+        indices = source._held_indices() if is_alike else self._indices_for(source._ragged())
+        if self._has_pattern(source, indices):
+            return []
+        new = source._ragged()
+        old = ragged_from("AveragedModel", self._ragged().detach(), new.layout, new.blocksize)
+        return self._steps_to_mask(old, _repattern.pattern_of(new).to(self.device))
+
+    def _steps_to_load(self, state: dict[str, Any], prefix: str, assign: bool) -> list[Step]:
+        """For what `state` holds for this module, if anything. Raises if that cannot be loaded."""
+        given = {key: state[prefix + key] for key in stored.KEYS if prefix + key in state}
+        if not given or given.get("format") is modules.LOADED:
+            return []
+        loaded, values = self._checked(given, prefix, assign), self.values
+        indices = self._indices_for(loaded)
+        state.update({prefix + key: modules.LOADED for key in given})
+        if assign:
+            parameters = {"values": parameter_like(values, loaded.values)}
+            steps = self._steps_to_hold(loaded.layout, _copies(indices, loaded.device))
+            return [*steps, functools.partial(modules.tables_of(self)[0].update, parameters)]
+        if self._has_pattern(loaded, indices):
+            steps = self._steps_to_hold(self.layout, self._held_indices())
+            return [*steps, copying(values, loaded.values)]
+        with torch.inference_mode(values.is_inference()):
+            data = loaded.values.detach().to(
+                values.device, values.dtype, copy=True, memory_format=torch.contiguous_format
+            )
+        doubts = _optimizers.steps_to_doubt(self, values)
+        return doubts + self._replace_pattern(loaded.layout, indices, data)
+
+    def _checked(self, given: dict[str, Any], prefix: str, assign: bool) -> RaggedSparse:
         try:
-            loaded, own = RaggedSparse(*_stored.arguments(stored, _stored.COMPACT)), self._as_held()
+            loaded, own = RaggedSparse(*stored.arguments(given, stored.COMPACT)), self._as_held()
             if (loaded.shape, loaded.dense_dim) != (own.shape, own.dense_dim):
                 raise RuntimeError(
                     f"expected the shape {list(own.shape)} and dense_dim {own.dense_dim}, "
                     f"got {loaded}"
                 )
-            if not assign or _is_sharded(self.values):
+            if not assign or is_sharded(self.values):
                 check_loadable("values", loaded.values, self.values)
         except RuntimeError as error:
             raise RuntimeError(f"cannot load '{prefix}*' into a SparseWeight: {error}") from error
         return loaded
 
-    def _load(
-        self, state: dict[str, Any], prefix: str, assign: bool, load: Callable[[], bool]
-    ) -> None:
-        loaded = self._checked(state, prefix, assign)
-        if loaded is None:
-            load()
-            return
-        indices = self._indices_for(loaded)
+    # ---- What torch does to any module.
 
-        def load_values() -> bool:
-            """torch would copy the state's indices, which may be in the other format version."""
-            state.update({prefix + name: getattr(self, name) for name in _BUFFERS})
-            return load()
+    def _load(self, state: dict[str, Any], prefix: str, assign: bool) -> None:
+        commit(self._steps_to_load(state, prefix, assign))
 
-        if not assign and self._has_pattern(loaded, indices):
-            load_values()
-            self._settle()
-            return
-        values, before = self.values, (self.layout, self._held_indices(), self.plain_indices.device)
-        data, grad = values.data, values.grad
-        # A new pattern comes with new memory for the values, so that views of the old stay whole.
-        # Only where an engine has placed them in memory of its own do they stay there.
-        is_placed = _is_sharded(values) or data.untyped_storage().nbytes() > data.nbytes
-        has_new_data = not assign and not (is_placed and loaded.values.shape == data.shape)
-        if has_new_data:
-            with torch.inference_mode(values.is_inference()):
-                _set_data(values, data.new_empty(loaded.values.shape))
-            if values.shape != data.shape:
-                _optimizers.note_resized(self, data.shape)
-        elif loaded.values.shape != data.shape:  # torch compares shapes before it assigns.
-            self.values = nn.Parameter(
-                data.new_empty(()).expand(loaded.values.shape), values.requires_grad
-            )
-        self._set_pattern(loaded.layout, indices, self.plain_indices.device)
-        if not load_values():
-            if has_new_data:
-                _set_data(values, data, grad)
-            self.values = values
-            self._set_pattern(*before)
-        elif assign:
-            self._set_pattern(loaded.layout, indices, loaded.device)
-        else:
-            self._settle()
-        self._update_followers()
+    def _convert(self, convert: Callable[[Tensor], Tensor], apply: Callable[..., Any]) -> None:
+        def keeping_integers(tensor: Tensor) -> Tensor:
+            with torch.inference_mode(False):
+                converted = convert(tensor)
+                return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        def convert_values(tensor: Tensor) -> Tensor:
+            if any(tensor is buffer for buffer in self.buffers(recurse=False)):
+                return tensor
+            return keeping_integers(tensor) if tensor.dtype == torch.bool else convert(tensor)
+
+        indices = keeping_integers(self.compressed_indices), keeping_integers(self.plain_indices)
+        steps = self._steps_to_hold(self.layout, indices)
+        if indices[1] is not self.plain_indices and (loan := loans.loan_of(self._parameter())):
+            steps.append(loan.ending())
+        apply(convert_values)
+        commit(steps)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key not in _UNSAVED}
+        unsaved = ("_settled", "_is_in_a_layer")
+        return {key: value for key, value in super().__getstate__().items() if key not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._followers = weakref.WeakValueDictionary()
         self.shape = torch.Size(map(int, self.shape))
         if not self.format.is_meta:
-            self._checked({key: getattr(self, key) for key in _stored.KEYS}, "", assign=True)
-        self._set_pattern(self.layout, self._held_indices(), self.plain_indices.device)
+            self._checked({key: getattr(self, key) for key in stored.KEYS}, "", assign=True)
+        self._start(self.layout, self._held_indices(), self.plain_indices.device)
 
 
-_optimizers.keep_out_of_averages(SparseWeight, _BUFFERS)
+def _copies(indices: Indices, device: torch.device) -> Indices:
+    """Whatever holds the originals keeps them."""
+    with torch.inference_mode(False):
+        compressed, plain = (
+            index.to(device, copy=True, memory_format=torch.contiguous_format) for index in indices
+        )
+    return compressed, plain
+
+
+def _cast_as_a_tensor_in_a_layer(name: str) -> Callable[..., Any]:
+    def cast(self: SparseWeight, *arguments: Any, **options: Any) -> Any:
+        if not self._is_in_a_layer:
+            return getattr(nn.Module, name)(self, *arguments, **options)
+        return getattr(self(), "to" if name == "type" else name)(*arguments, **options)
+
+    return cast
+
+
+for _name in ("bfloat16", "cpu", "cuda", "double", "float", "half", "to", "type"):
+    setattr(SparseWeight, _name, _cast_as_a_tensor_in_a_layer(_name))
+
+on_first_layer(lambda: _averages.patch_averaged_model(SparseWeight))
