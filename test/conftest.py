@@ -1,5 +1,6 @@
 """A test that takes `device` runs on the CPU, the emulated GPU, and a GPU if there is one."""
 
+import os
 from collections import Counter
 
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import devices
 import torch_sparse_ext as tse
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # Some of transformers' configs would ask the hub for more.
 
 COMMON = {
     "database": None,

@@ -15,7 +15,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD_TOOLS = ["setuptools>=70.1", "ninja"]
-TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "scipy", "numpy", "transformers", "peft"]
+TEST_TOOLS = [
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "scipy",
+    "numpy",
+    "transformers",
+    "peft",
+    "accelerate",
+]
 
 
 @dataclass(frozen=True)

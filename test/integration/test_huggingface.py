@@ -3,7 +3,9 @@
 import copy
 import gc
 import importlib
+import itertools
 import json
+import random
 import subprocess
 import sys
 import weakref
@@ -285,9 +287,17 @@ def test_a_part_loads_as_from_the_dense_folder(transformers, whole, part, tmp_pa
     assert_same_state(tse.nn.densify(loaded[1]), loaded[0].state_dict())
 
 
-@pytest.mark.parametrize("model_type", architectures.DOZEN)
-def test_an_architecture_reloads_exactly(transformers, model_type, tmp_path):
+@pytest.mark.parametrize("model_type", architectures.WITH_CONVERTERS)
+def test_an_architecture_with_converters_reloads_exactly(transformers, model_type, tmp_path):
     assert architectures.outcome(model_type, tmp_path) == "exact"
+
+
+def test_a_seeded_dozen_of_the_other_architectures(transformers, tmp_path):
+    types = sorted(transformers.CONFIG_MAPPING.keys())
+    random.Random(0).shuffle(types)
+    outcomes = (architectures.outcome(name, tmp_path / name) for name in types)
+    tried = (each for each in outcomes if each.startswith(("exact", "WRONG")))
+    assert list(itertools.islice(tried, 12)) == ["exact"] * 12
 
 
 @pytest.mark.parametrize("save_only_model", [False, True])

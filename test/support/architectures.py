@@ -13,8 +13,11 @@ import torch
 import torch_sparse_ext as tse
 from layers import prune_weights, sparse_names
 
-# Those with weight converters or renamed keys come first.
-DOZEN = ["nomic_bert", "mixtral", "llava", "vit", "t5", "gpt2"]
+# Their folders fuse, split or permute linear layers' weights, or stack experts, or rename keys.
+WITH_CONVERTERS = [
+    *("gte", "hrm_text", "jina_embeddings_v3", "minimax_m3_vl", "nomic_bert", "radio"),
+    *("llava", "mixtral", "vit"),
+]
 
 MOST_WEIGHTS = 20_000_000
 SMALL = {
@@ -30,21 +33,23 @@ SMALL = {
     128: "vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
+# For configs that name particular layers.
+WIDTHS = {name: size for name, size in SIZES.items() if "layers" not in name and name != "depth"}
 
 
-def shrunk(settings):
-    """A config's dict with small sizes, also in its sub-configs."""
+def shrunk(settings, sizes):
+    """A config's dict with these sizes at most, also in its sub-configs."""
     out = {}
     layers = settings.get("num_hidden_layers")
     for key, value in settings.items():
         if isinstance(value, dict) and key.endswith(("config", "encoder", "decoder")):
-            value = shrunk(value)
-        elif type(value) is int and key in SIZES:
-            value = min(value, SIZES[key])
+            value = shrunk(value, sizes)
+        elif type(value) is int and key in sizes:
+            value = min(value, sizes[key])
         elif type(value) is int and key.endswith("token_id"):
             value = min(value, 3)
         elif isinstance(value, list) and len(value) == layers and "layer" in key:
-            value = value[-SIZES["num_hidden_layers"] :]
+            value = value[-sizes.get("num_hidden_layers", layers) :]
         out[key] = value
     return out
 
@@ -60,17 +65,24 @@ def auto_class_for(model_type):
     raise LookupError("it has no model of its own")
 
 
+def tiny_model(auto, usual, sizes):
+    config = type(usual).from_dict(shrunk(usual.to_dict(), sizes))
+    with torch.device("meta"):
+        if auto.from_config(config).num_parameters() > MOST_WEIGHTS:
+            raise MemoryError("it is not tiny")
+    torch.manual_seed(0)
+    return auto.from_config(config).float().eval()
+
+
 def pruned_model(model_type, auto=None):
     import transformers
 
     auto = getattr(transformers, auto or auto_class_for(model_type))
     usual = transformers.AutoConfig.for_model(model_type)
-    config = type(usual).from_dict(shrunk(usual.to_dict()))
-    with torch.device("meta"):
-        if auto.from_config(config).num_parameters() > MOST_WEIGHTS:
-            raise MemoryError("it is not tiny")
-    torch.manual_seed(0)
-    model = auto.from_config(config).float().eval()
+    try:
+        model = tiny_model(auto, usual, SIZES)
+    except Exception:
+        model = tiny_model(auto, usual, WIDTHS)
     with torch.no_grad():
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):  # Some start as zeros.
