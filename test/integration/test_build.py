@@ -88,7 +88,8 @@ def test_the_lesser_instruction_sets(capability):
     ],
 )
 def test_import_checks_the_build_before_loading_it(tmp_path, changes, message):
-    loader = shutil.copy(PACKAGE / "_library.py", tmp_path)
+    (tmp_path / "_core").mkdir()
+    loader = shutil.copy(PACKAGE / "_core/library.py", tmp_path / "_core")
     if changes is not None:
         (tmp_path / "_build.json").write_text(json.dumps(tse.build_info() | changes))
     with pytest.raises(ImportError, match="pip install --no-build-isolation") as error:

@@ -44,7 +44,7 @@ def test_a_matrix_is_a_drop_in_for_linear(device, layout, leading, has_bias):
         linear.weight, linear.bias, layout=layout, blocksize=blocksize
     )
     x = torch.randn(*leading, 6, requires_grad=True)
-    actual, expected = layer(x), linear(x)
+    actual, expected = layer(input=x), linear(x)
     assert_close(actual, expected)
     assert actual.is_contiguous()
     assert_close(*(torch.autograd.grad(out.relu_().sum(), x) for out in (actual, expected)))

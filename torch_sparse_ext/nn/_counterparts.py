@@ -111,16 +111,16 @@ def empty_counterpart(dense: nn.Module, compact: bool) -> SparseLinear:
 def dense_counterpart(sparse: SparseLinear) -> nn.Module:
     """For a layer with one matrix."""
     weight = sparse.weight().to_dense()
-    with torch.device("meta"):
-        if sparse._dense_kind == "Conv1D":
-            from transformers.pytorch_utils import Conv1D
+    if sparse._dense_kind == "Conv1D":
+        from transformers.pytorch_utils import Conv1D
 
-            dense: nn.Module = Conv1D(*weight.shape)
-            weight = weight.mT.contiguous()
-        else:
-            is_of_attention = sparse._dense_kind == NonDynamicallyQuantizableLinear.__name__
-            kind = NonDynamicallyQuantizableLinear if is_of_attention else nn.Linear
-            dense = kind(sparse.in_features, sparse.out_features)
+        dense: Any = Conv1D(0, 0)  # It takes no device, and would draw a weight.
+        dense.nf, dense.nx = weight.shape
+        weight = weight.mT.contiguous()
+    else:
+        is_of_attention = sparse._dense_kind == NonDynamicallyQuantizableLinear.__name__
+        kind = NonDynamicallyQuantizableLinear if is_of_attention else nn.Linear
+        dense = kind(sparse.in_features, sparse.out_features, device="meta")
     dense.weight = nn.Parameter(weight, requires_grad=False)
     _inherit(sparse, dense)
     vars(dense).pop("_dense_kind", None)

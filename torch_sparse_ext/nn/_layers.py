@@ -91,17 +91,22 @@ class Linear(modules.Module, nn.Linear):  # type: ignore[misc]
                 own.requires_grad_(False)
         return layer
 
-    def forward(self, input: Tensor, offs: Tensor | None = None) -> Tensor:
-        """With `offs`, `input` is (tokens, in). Expert i gets `input[offs[i - 1] : offs[i]]`."""
+    def forward(
+        self, x: Tensor | None = None, offs: Tensor | None = None, *, input: Tensor | None = None
+    ) -> Tensor:
+        """With `offs`, `x` is (tokens, in), and expert i gets `x[offs[i - 1] : offs[i]]`.
+
+        `input` is torch's name for `x`.
+        """
+        x = input if x is None else x
         tracing.let_sizes_vary(self, "bias")
         parameters, _, children = modules.tables_of(self)
         operands = children["weight"]._operands()
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         # A float16 T5 keeps some layers in float32, and casts their input only for a tensor weight.
-        is_half = self._dense_kind and isinstance(input, Tensor) and input.dtype == torch.float16
-        if is_half and operands[2].dtype == torch.float32:
-            input = input.float()
-        return run("SparseLinear", _LINEAR, *operands, input, bias, offs)
+        if self._dense_kind and isinstance(x, Tensor) and x.dtype == torch.float16:
+            x = x.float() if operands[2].dtype == torch.float32 else x
+        return run("SparseLinear", _LINEAR, *operands, x, bias, offs)
 
     def set_pattern(self, mask: Sparse, *, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Stores the elements, or blocks, where `mask` is true. See `SparseWeight.set_pattern`."""
