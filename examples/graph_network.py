@@ -29,7 +29,8 @@ def collate(graphs):
 
 
 def with_self_loops(adjacency):
-    return adjacency + tse.diag(adjacency.values.new_ones(len(adjacency)))
+    """For the nodes that have none."""
+    return adjacency + tse.diag((adjacency.diagonal() == 0).to(adjacency.dtype))
 
 
 class GCN(nn.Module):

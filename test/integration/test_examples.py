@@ -85,7 +85,8 @@ def test_a_graph_layer_matches_pytorch_geometric(graph_network, layer):
     pytest.importorskip("torch_geometric")
     from benchmarks.rows.arrays import geometric_twin
 
-    edges = (torch.rand(30, 30) < 0.1).fill_diagonal_(False)
+    edges = torch.rand(30, 30) < 0.1
+    edges[0, 0] = True
     adjacency, ours = (
         tse.to_ragged(edges.float(), torch.sparse_csr),
         getattr(graph_network, layer)(64, 64),
