@@ -9,6 +9,7 @@
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/functorch/TensorWrapper.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <c10/util/ScopeExit.h>
@@ -286,6 +287,15 @@ StorageWatch::StorageWatch(const Tensor& tensor)
 
 bool StorageWatch::is_of(const Tensor& tensor) const {
   return storage_ && storage_->_unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
+}
+
+void assert_on_device(const Tensor& condition, const std::string& message) {
+  constexpr size_t kLongest = 254;  // That the kernel takes.
+  at::_assert_async(condition, message.substr(0, kLongest));
+}
+
+Tensor base_of(const Tensor& tensor) {
+  return tensor.is_view() ? Tensor(tensor._base()) : Tensor();
 }
 
 c10::DispatchKey autocast_key(c10::DeviceType device) {

@@ -51,6 +51,10 @@ class StorageWatch {
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage_;
 };
 
+// ---- Checks. On a GPU this one is a device-side assert, for which the host does not wait.
+
+void assert_on_device(const Tensor& condition, const std::string& message);
+
 // ---- Autocast. Only Python has a public way to give an operator a rule, and to a fixed dtype.
 
 c10::DispatchKey autocast_key(c10::DeviceType device);
@@ -102,6 +106,8 @@ struct SparseArrays {
   bool is_coalesced = true;
 };
 
+// The tensor that it is a view of, or an undefined one.
+Tensor base_of(const Tensor& tensor);
 // Outside any graph, and with version counters of their own.
 SparseArrays arrays_of(const Tensor& sparse);
 // Unchecked, and with the version counter of `owner`.

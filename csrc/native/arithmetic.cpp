@@ -46,6 +46,13 @@ class Combination {
           no_values(a_).mul(no_values(b_)), pairing_ == Pairing::Both ? to_.with_dense_dim(2) : to_,
           index_dtype_for(a_, to_, 0)));
     }
+    if (intersects_ && !is_whole(a_) && !is_whole(b_) &&
+        !(to_.is_blocked() && has_whole_matrices(a_))) {
+      return join();
+    }
+    if (intersects_ && to_.is_blocked() && has_whole_matrices(a_) && would_gain_zeros(b_)) {
+      return look_up_cells(fitted(a_, true));
+    }
     if (intersects_ && !(is_whole(a_) && is_whole(b_))) {
       return is_whole(b_) ? look_up(fitted(b_, true), fitted(a_, false), /*leads_with_a=*/false)
                           : look_up(fitted(a_, true), fitted(b_, false), /*leads_with_a=*/true);
@@ -54,7 +61,7 @@ class Combination {
   }
 
  private:
-  struct Operand {
+  struct Fitted {
     Sparse sparse;
     Tensor is_stored;  // If a product's operand has gained zeros, which must stay missing.
   };
@@ -63,20 +70,37 @@ class Combination {
     return SymIntArrayRef(own_shape(input)).slice(0, to_.sparse_dim()) == to_.sparse_shape();
   }
 
+  bool has_whole_matrices(const Sparse& input) const {
+    const SymDimVector own = own_shape(input);
+    return own[to_.batch_dim()] == to_.rows() && own[to_.batch_dim() + 1] == to_.columns();
+  }
+
+  // Whether the result's blocks are larger than its own, or are cut differently.
+  bool would_gain_zeros(const Sparse& input) const {
+    const SymDimVector own = own_shape(input);
+    return !has_whole_matrices(input) ||
+           has_to_count(input.format.with_shape(own).with_coalesced(true), to_.with_shape(own));
+  }
+
+  // With the result's rank and dense dimensions, and an entry for each cell.
+  Sparse as_cells(const Sparse& input) const {
+    return rearranged(input, {Layout::Sparse, own_shape(input), to_.dense_dim});
+  }
+
   SymDimVector own_shape(const Sparse& input) const {
     return with_rank(input.format.shape, to_.dim());
   }
 
   // In the result's layout. Dense dimensions never expand, and others only if it `expands` or
   // blocks need it.
-  Operand fitted(const Sparse& input, bool expands) const {
+  Fitted fitted(const Sparse& input, bool expands) const {
     SymDimVector shape = own_shape(input);
     const int64_t first = expands ? 0 : to_.is_blocked() ? to_.batch_dim() : to_.sparse_dim();
     std::copy(to_.shape.begin() + first, to_.shape.begin() + to_.sparse_dim(),
               shape.begin() + first);
     const Sparse whole = expanded_to(input, shape);
     const SymFormat format = to_.with_shape(shape);
-    Operand operand{rearranged(whole, format)};
+    Fitted operand{rearranged(whole, format)};
     if (pairing_ == Pairing::Product && has_to_count(whole.format.with_coalesced(true), format)) {
       operand.is_stored = values_at(filled_with_true(whole), operand.sparse);
     }
@@ -85,7 +109,7 @@ class Combination {
 
   // `place` takes an operand's values to the result's entries.
   template <class Place>
-  Tensor values_of(const Operand& a, const Operand& b, const Place& place) const {
+  Tensor values_of(const Fitted& a, const Fitted& b, const Place& place) const {
     Tensor first = place(a.sparse.values, true);
     Tensor second = place(b.sparse.values, false);
     if (a.is_stored.defined()) {
@@ -105,7 +129,7 @@ class Combination {
                                               : rearranged(result, to_.with_dense_shape(dense));
   }
 
-  Sparse merge(const Operand& a, const Operand& b) const {
+  Sparse merge(const Fitted& a, const Fitted& b) const {
     if (shares_pattern(a.sparse, b.sparse)) {
       return with_final_shape(
           a.sparse.with_values(values_of(a, b, [](const Tensor& values, bool) { return values; })));
@@ -130,7 +154,7 @@ class Combination {
   }
 
   // An intersection with an operand that is broadcast, and so is only searched.
-  Sparse look_up(const Operand& lead, const Operand& other, bool leads_with_a) const {
+  Sparse look_up(const Fitted& lead, const Fitted& other, bool leads_with_a) const {
     const SymFormat entries = other.sparse.format.entries();
     SymDimVector strides =
         broadcast_strides(entries.is_column_major() ? entries.transposed().shape : entries.shape);
@@ -149,6 +173,61 @@ class Combination {
     return with_final_shape(
         {leads_with_a ? values_of(lead, other, place) : values_of(other, lead, place),
          indices_for(to_.layout, compressed, plain), to_, known_number(largest)});
+  }
+
+  // An intersection that looks up each cell of `a`'s blocks in `b`, which is never put into blocks.
+  Sparse look_up_cells(const Fitted& a) const {
+    const Sparse b = as_cells(b_);
+    const Sparse line = as_one_line(b);
+    const Tensor positions = cell_positions(a.sparse, broadcast_strides(b.format.sparse_shape()));
+    const Tensor found = as_rows(call::find(line.indices, line.format.encode(), positions),
+                                 a.sparse.nse(), {to_.block_rows * to_.block_columns});
+    const auto [compressed, plain, source, largest] =
+        call::filter(a.sparse.indices, a.sparse.format.encode(), found.ge(0).any(1), std::nullopt);
+    const Tensor places = rows_at(found, source).flatten();
+    const auto in_blocks = [&](const Tensor& cells) {
+      return as_rows(cells, source.sym_size(0),
+                     joined({to_.block_rows, to_.block_columns}, cells.sym_sizes().slice(1)));
+    };
+    Tensor second = in_blocks(call::take(b.values, places));
+    if (a.is_stored.defined()) {
+      second = kept(second, rows_at(a.is_stored, source));
+    }
+    Tensor first = rows_at(a.sparse.values, source);
+    if (pairing_ == Pairing::Product) {
+      first = kept(first, in_blocks(places.ge(0)));
+    }
+    return with_final_shape(
+        {paired(first, second, pairing_), {compressed, plain}, to_, known_number(largest)});
+  }
+
+  // An intersection in which each operand is broadcast along some dimension. Cells pair up where
+  // they agree in the others, so the cost is that of the pairs.
+  Sparse join() const {
+    const Sparse a = as_cells(a_);
+    const Sparse b = as_cells(b_);
+    SymDimVector shared(to_.sparse_shape());
+    const SymDimVector strides = broadcast_strides(shared);
+    SymDimVector only_in_b = strides;
+    for (int64_t dim = 0; dim < to_.sparse_dim(); ++dim) {
+      shared[dim] = a.format.shape[dim].min(b.format.shape[dim]);
+      only_in_b[dim] = a.format.shape[dim] == 1 ? strides[dim] : 0;
+    }
+    const SymDimVector keys = broadcast_strides(shared);
+    const auto [from_a, from_b] =
+        places_in(entry_positions(b, keys), entry_positions(a, keys), product(shared));
+    const Tensor positions = call::take(entry_positions(a, strides), from_a)
+                                 .add_(call::take(entry_positions(b, only_in_b), from_b));
+    const Tensor values =
+        paired(call::take(a.values, from_a), call::take(b.values, from_b), pairing_);
+    const SymFormat to = to_.with_dense_shape(values.sym_sizes().slice(1));
+    const ScalarType dtype = index_dtype_for(a_, to, positions.sym_size(0));
+    if (!to.is_blocked()) {
+      return from_positions(values, positions, /*are_sorted=*/false, to, dtype);
+    }
+    const SymFormat cells{Layout::Sparse, to.shape, to.dense_dim};
+    return rearranged(from_positions(values, positions, /*are_sorted=*/false, cells, at::kLong), to,
+                      {}, dtype);
   }
 
   const Sparse& a_;
@@ -246,7 +325,8 @@ Tensor read_at_pattern(const Sparse& input, const Tensor& x) {
 }
 
 Tensor times_a_number(const Tensor& a, const at::Scalar& b) {
-  return on_torch_tensor("mul", "a", a, [&](const Sparse& input) {
+  const OperatorName scope("mul");
+  return on_pattern_of(Operand("a", a, Zeros::Harmless), 0, [&](const Sparse& input) {
     check_arithmetic(input.values.scalar_type());
     input.check_contents();
     const Sparse factor = in_dtype(input, at::result_type(input.values, b));
@@ -292,16 +372,18 @@ Tensor add(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
   if (is_sparse(a) && is_sparse(b)) {
     return on_torch_tensors("add", "a and b", {a, b}, sparse_sum, alpha);
   }
-  return is_sparse(b) ? on_torch_tensor("add", "b", b, strided_sum, a, false, alpha)
-                      : on_torch_tensor("add", "a or b", a, strided_sum, b, true, alpha);
+  return is_sparse(b)
+             ? strided_from("add", "b", b, Order::Sorted, strided_sum, a, false, alpha)
+             : strided_from("add", "a or b", a, Order::Sorted, strided_sum, b, true, alpha);
 }
 
 Tensor mul(const Tensor& a, const Tensor& b) {
   if (is_sparse(a) && is_sparse(b)) {
     return on_torch_tensors("mul", "a and b", {a, b}, watching({a, b}, sparse_times_sparse));
   }
-  return on_torch_tensor("mul", "a or b", is_sparse(b) ? b : a, watching({a, b}, scaled),
-                         is_sparse(b) ? a : b, false);
+  const OperatorName scope("mul");
+  return on_pattern_of(Operand("a or b", is_sparse(b) ? b : a, Zeros::Harmless), 0,
+                       watching({a, b}, scaled), is_sparse(b) ? a : b, false);
 }
 
 Tensor mul(const Tensor& a, const at::Scalar& b) {

@@ -7,6 +7,7 @@
 #include "core/portability.h"
 #include "native/composed_attention.h"
 #include "native/front.h"
+#include "ops/device.h"
 #include "ops/dispatch.h"
 
 namespace sparse_ext {
@@ -30,13 +31,14 @@ void check_attention_operands(at::TensorList operands, const Sparse& mask) {
                "expected q, k and v of shapes (..., L, E), (..., S, E) and (..., S, Ev), got ",
                q.sym_sizes(), ", ", k.sym_sizes(), " and ", v.sym_sizes());
   const SymFormat& format = mask.format;
+  // A ragged mask comes in whole blocks. Python has compared its true shape, if it knows one.
   const auto covers = [](const SymInt& side, int64_t block, const SymInt& length) {
     return side >= length && side - block < length;
   };
   SPARSE_CHECK(covers(format.rows(), format.block_rows, q.sym_size(-2)) &&
                    covers(format.columns(), format.block_columns, k.sym_size(-2)),
                "expected a mask whose matrices are (", q.sym_size(-2), ", ", k.sym_size(-2),
-               "), or that rounded up to whole blocks, got shape ", format.sizes());
+               "), got shape ", format.sizes());
 }
 
 Sparse mask_by_rows(const Sparse& mask) {
@@ -138,7 +140,7 @@ Tensor attended(const Sparse& given_mask, const Tensor& q, const Tensor& k, cons
   return is_grouped ? out.flatten(-4, -3) : out;
 }
 
-// The sizes give the NSE, so the host does not wait.
+// In whole blocks. The sizes give the NSE, so the host does not wait.
 RaggedResult window_mask(int64_t queries, int64_t keys, int64_t before, int64_t after,
                          IntArrayRef blocksize, c10::Device device) {
   const OperatorName scope("window_mask");
@@ -155,7 +157,7 @@ RaggedResult window_mask(int64_t queries, int64_t keys, int64_t before, int64_t 
   const int64_t most = keys - queries + std::min(after, 2 * kLongest);
 
   const Tensor like = at::empty({0}, at::TensorOptions(device).dtype(at::kLong));
-  const Tensor tops = multiples_of(height, format.check().lines(), like);
+  format.check();
   const auto end_of = [&](int64_t last_row) {
     return std::clamp<int64_t>(last_row + most + 1, 0, keys);
   };
@@ -164,23 +166,43 @@ RaggedResult window_mask(int64_t queries, int64_t keys, int64_t before, int64_t 
     nse += ceil_div(end_of(std::min(top + height, queries) - 1), width) -
            std::max<int64_t>(top + least, 0) / width;
   }
+  const double bytes = static_cast<double>(nse) *
+                       (static_cast<double>(height) * static_cast<double>(width) + sizeof(int64_t));
+  if (!internals::is_traced(like) && !like.is_meta()) {
+    const size_t memory = Device("window_mask", like).memory_bytes();
+    SPARSE_CHECK(bytes <= static_cast<double>(memory), "the result is too large: its ", nse,
+                 " blocks would take ", std::llround(bytes / 1e9), " GB, and the memory holds ",
+                 memory / 1'000'000'000);
+  }
+  const Tensor values = like.new_empty({nse, height, width}, at::kBool);
+  const Tensor plain = like.new_empty({nse});
+
+  const Tensor tops = multiples_of(height, lines, like);
   const Tensor firsts = (tops + least).clamp_min(0).div(width, "floor");
   const Tensor ends = (((tops + height).clamp_max(queries) + most).clamp(0, keys) + (width - 1))
                           .div(width, "floor");
   const Tensor offsets = at::cat({like.new_zeros({1}), (ends - firsts).cumsum(0)});
-  const Tensor line = line_of_each(offsets, nse);
-  const Tensor plain =
-      multiples_of(1, nse, like) + call::take(firsts - offsets.slice(0, 0, -1), line);
-
-  const Tensor rows = (line * height).unsqueeze(1) + multiples_of(1, height, like);
-  const Tensor corners = (plain * width).unsqueeze(1);
-  const auto in_block = [&](const Tensor& key) {
-    return (key - corners).clamp_(0, width).to(at::kInt).unsqueeze(2);
-  };
+  const Tensor shifts = firsts - offsets.slice(0, 0, -1);
   const Tensor columns = multiples_of(1, width, like).to(at::kInt);
-  const Tensor row_ends = (rows + (most + 1)).clamp_max_(keys).masked_fill_(rows.ge(queries), 0);
-  const Tensor values =
-      columns.ge(in_block(rows + least)).logical_and_(columns.lt(in_block(row_ends)));
+  // In pieces, since the arrays on the way are several times the size of the flags.
+  constexpr int64_t kPieces = 64;
+  constexpr int64_t kFewFlags = 1 << 21;
+  const int64_t piece = std::max(ceil_div(nse, kPieces), ceil_div(kFewFlags / height + 1, width));
+  for (int64_t begin = 0; begin < nse; begin += piece) {
+    const Tensor entries = multiples_of(1, std::min(piece, nse - begin), like).add_(begin);
+    const Tensor line =
+        at::searchsorted(offsets, entries, /*out_int32=*/false, /*right=*/true).sub_(1);
+    const Tensor own_plain = entries + call::take(shifts, line);
+    const Tensor rows = (line * height).unsqueeze(1) + multiples_of(1, height, like);
+    const Tensor corners = (own_plain * width).unsqueeze(1);
+    const auto in_block = [&](const Tensor& key) {
+      return (key - corners).clamp_(0, width).to(at::kInt).unsqueeze(2);
+    };
+    const Tensor row_ends = (rows + (most + 1)).clamp_max_(keys).masked_fill_(rows.ge(queries), 0);
+    plain.slice(0, begin, begin + piece).copy_(own_plain);
+    values.slice(0, begin, begin + piece)
+        .copy_(columns.ge(in_block(rows + least)).logical_and_(columns.lt(in_block(row_ends))));
+  }
   return to_python(Sparse{values, {offsets, plain}, format});
 }
 
@@ -189,8 +211,14 @@ RaggedResult window_mask(int64_t queries, int64_t keys, int64_t before, int64_t 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
                  std::optional<double> scale, const std::optional<Tensor>& bias, bool is_causal,
                  double dropout_p) {
-  return on_torch_tensor("attention", "mask", mask, watching({mask}, attended), q, k, v, scale,
-                         bias, is_causal, dropout_p);
+  const OperatorName scope("attention");
+  const Sparse stored = from_torch("mask", mask);  // Its padding is False, and so hides its keys.
+  SPARSE_CHECK(stored.format.dim() < 2 || q.dim() < 2 || k.dim() < 2 ||
+                   (mask.size(-2) == q.size(-2) && mask.size(-1) == k.size(-2)),
+               "expected a mask whose matrices are (", q.size(-2), ", ", k.size(-2),
+               "), got shape ", mask.sizes());
+  return std::get<Tensor>(
+      watching({mask}, attended)(stored, q, k, v, scale, bias, is_causal, dropout_p));
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
@@ -201,7 +229,7 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_ragged(m, "attention",
                 "Tensor q, Tensor k, Tensor v, float? scale, Tensor? bias, bool is_causal, float "
                 "dropout_p",
-                attended);
+                attended, in_whole_blocks);
   define(
       m,
       "_ragged.window_mask(int q_len, int kv_len, int before, int after, int[2] blocksize, Device "

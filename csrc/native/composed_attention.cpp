@@ -21,8 +21,13 @@ class ComposedAttention {
     }
     pattern_ = expanded(mask, batch_);
     q_ = filled_up(operands[0], mask.format.rows());
-    k_ = filled_up(operands[1], mask.format.columns());
-    v_ = filled_up(operands[2], mask.format.columns());
+    const Tensor keys = filled_up(operands[1], mask.format.columns());
+    const Tensor values = filled_up(operands[2], mask.format.columns());
+    // A hidden key's weight of 0 times its NaN would be NaN. So such a key is zeroed, and instead
+    // makes NaN of the scores that see it.
+    k_ = keys.masked_fill(~keys.isfinite(), 0);
+    v_ = values.masked_fill(~values.isfinite(), 0);
+    const Tensor is_spoiled = ~(keys.isfinite().all(-1) & values.isfinite().all(-1));
 
     const SymDimVector none(batch_.size(), 0);
     const SymDimVector pairs = joined(batch_, {operands[0].sym_size(-2), operands[1].sym_size(-2)});
@@ -38,8 +43,10 @@ class ComposedAttention {
                          .flatten();
       scores = scores + call::take(operands[3].flatten(), bias_places_).reshape_as(scores);
     }
-    probabilities_ =
-        softmaxed(pattern_.with_values(scores.masked_fill(~is_visible, -INFINITY)), -1).values;
+    scores = scores.masked_fill(beside(pattern_, is_spoiled.unsqueeze(-2)).second, NAN);
+    is_hidden_ = ~is_visible;
+    probabilities_ = softmaxed(pattern_.with_values(scores.masked_fill(is_hidden_, -INFINITY)), -1)
+                         .values.masked_fill(is_hidden_, 0);
     weights_ = probabilities_;
     if (options.seed) {
       const double p = options.dropout_p;
@@ -57,8 +64,9 @@ class ComposedAttention {
     const Tensor of_weights = sample(grad, v_, 1);
     const Tensor deltas = (grad * multiply(weights_, v_, false)).sum(-1, /*keepdim=*/true);
     const Tensor of_scores =
-        probabilities_ * ((factors_.defined() ? of_weights * factors_ : of_weights) -
-                          beside(pattern_, deltas).second);
+        (probabilities_ * ((factors_.defined() ? of_weights * factors_ : of_weights) -
+                           beside(pattern_, deltas).second))
+            .masked_fill(is_hidden_, 0);
     std::vector<Tensor> grads{like(multiply(of_scores, k_, false) * scale_, 0),
                               like(multiply(of_scores, q_, true) * scale_, 1),
                               like(multiply(weights_, grad, true), 2)};
@@ -108,6 +116,7 @@ class ComposedAttention {
   Tensor k_;
   Tensor v_;
   Tensor bias_places_;
+  Tensor is_hidden_;
   Tensor probabilities_;
   Tensor factors_;  // Of dropout.
   Tensor weights_;

@@ -13,8 +13,11 @@ Tensor to_sparse(const char* name, const Tensor& x, const Request& request, Opti
   if (!is_sparse(x)) {
     return to_torch(from_strided(x, request, /*pads=*/true, nse), {});
   }
-  const Sparse input = from_torch("x", x, Order::Any);
-  return to_torch(padded(converted(input, request), nse, request.index_dtype), input);
+  // Padding that stays in a torch batch is still padding, but in COO it would become data.
+  const Zeros zeros = request.layout == Layout::Sparse ? Zeros::Matter : Zeros::Harmless;
+  return on_operand(Operand("x", x, zeros, Order::Any), [&](const Sparse& input) {
+    return padded(converted(input, request), nse, request.index_dtype);
+  });
 }
 
 Tensor ragged_to_torch(const Sparse& input, Layout layout, OptionalSizes blocksize,
@@ -34,13 +37,14 @@ Sparse sparse_to_ragged(const Sparse& input, Layout layout, OptionalSizes blocks
 
 RaggedResult tensor_to_ragged(const Tensor& x, Layout layout, OptionalSizes blocksize,
                               OptionalInt dense_dim, const OptionalTensor& mask,
-                              OptionalDtype index_dtype) {
+                              OptionalDtype index_dtype, bool keeps_zeros) {
   const OperatorName scope("to_ragged");
   if (is_sparse(x)) {
-    const Sparse input = from_torch("x", x, Order::Any);
-    return to_python(
-        unshared(sparse_to_ragged(input, layout, blocksize, dense_dim, mask, index_dtype), input),
-        x.sym_sizes());
+    const Operand input("x", x, keeps_zeros || mask ? Zeros::Harmless : Zeros::Matter, Order::Any);
+    const Sparse result = on_entries(input, [&](Inputs entries) {
+      return sparse_to_ragged(entries[0], layout, blocksize, dense_dim, mask, index_dtype);
+    });
+    return to_python(unshared(result, input.stored()), x.sym_sizes());
   }
   check_ragged_layout(layout);
   const Request request{layout, blocksize, dense_dim, index_dtype};
@@ -73,11 +77,12 @@ RaggedResult triplets_to_ragged(const Tensor& values, at::TensorList indices, Sy
   return to_python(converted(triplets(values, indices, size), {layout, blocksize}));
 }
 
-// (compressed, plain, offsets, order): the last two list the triplets of each cell. `size` has no
-// dense dimensions.
+// (compressed, plain, offsets, order): the last two list the triplets of each cell. Without
+// `has_offsets`, the third is the cell of each of those instead. `size` has no dense dimensions.
 std::tuple<Tensor, Tensor, Tensor, Tensor> plan_triplets(at::TensorList indices,
                                                          SymIntArrayRef size, Layout layout,
-                                                         OptionalSizes blocksize) {
+                                                         OptionalSizes blocksize,
+                                                         bool has_offsets) {
   const OperatorName scope("TripletPlan");
   check_ragged_layout(layout);
   SPARSE_CHECK(!indices.empty() && indices[0].dim() > 0, "expected at least one vector of indices");
@@ -85,11 +90,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> plan_triplets(at::TensorList indices,
   const Sparse input = triplets(indices[0].new_empty_symint({count}, at::kByte), indices, size);
   const SymFormat to = requested_format(size, {layout, blocksize}, nullptr);
   const Grouping grouping = grouped(indices, input.format, to);
+  const auto [compressed, plain, values, shape] = to_python(grouping.pattern, size);
+  if (!has_offsets) {
+    return {compressed, plain, grouping.target, grouping.order};
+  }
   const SymInt cells = grouping.pattern.nse() * to.entry_size();
   const bool is_narrow = fits_int32(0, count);
   const Tensor offsets =
       at::searchsorted(grouping.target, multiples_of(1, cells + 1, grouping.target), is_narrow);
-  const auto [compressed, plain, values, shape] = to_python(grouping.pattern, size);
   return {compressed, plain, offsets, grouping.order.to(offsets.scalar_type())};
 }
 
@@ -127,8 +135,7 @@ Tensor to_sparse_coo(const Tensor& x, OptionalInt dense_dim) {
 }
 
 Tensor to_dense(const Tensor& s) {
-  const OperatorName scope("to_dense");
-  return to_strided(from_torch("s", s, Order::Any));
+  return strided_from("to_dense", "s", s, Order::Any, to_strided);
 }
 
 Tensor from_triplets(const Tensor& values, at::TensorList indices, IntArrayRef size,
@@ -163,10 +170,12 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_for_several(m, "at_mask", "Tensor? strided, " SPARSE_FORMAT ", ScalarType? index_dtype",
                      at_sparse_mask);
   define(m,
-         "_ragged.plan_triplets(Tensor[] indices, SymInt[] size, Layout layout, int[2]? blocksize)"
-         " -> (Tensor, Tensor, Tensor, Tensor)",
+         "_ragged.plan_triplets(Tensor[] indices, SymInt[] size, Layout layout, int[2]? blocksize, "
+         "bool has_offsets=True) -> (Tensor, Tensor, Tensor, Tensor)",
          plan_triplets, {at::Tag::pt2_compliant_tag});
-  define(m, "_ragged.from_tensor(Tensor x, " SPARSE_MASKED ") -> " SPARSE_RAGGED_RESULT,
+  define(m,
+         "_ragged.from_tensor(Tensor x, " SPARSE_MASKED
+         ", bool keeps_zeros=False) -> " SPARSE_RAGGED_RESULT,
          tensor_to_ragged, {at::Tag::pt2_compliant_tag});
   define(m,
          "_ragged.from_triplets(Tensor values, Tensor[] indices, SymInt[] size, Layout layout, "

@@ -54,8 +54,14 @@ Tensor diagonal_of(const Sparse& original, int64_t given_offset) {
   return rows.reshape_symint(joined(shape, format.dense_shape()));
 }
 
+// Zeros in the blocks on the edge would count as entries, so blocks become single elements. A mask
+// keeps its blocks, where a stored False is as good as none.
 Sparse triangle_of(const Sparse& original, int64_t diagonal, bool is_lower) {
-  const Sparse input = with_sparse_matrices(original);
+  Sparse input = with_sparse_matrices(original);
+  if (input.format.is_blocked() && input.values.dtype() != at::kBool) {
+    constexpr std::array<int64_t, 2> kElements{1, 1};
+    input = converted(input, {.blocksize = IntArrayRef(kElements)});
+  }
   const SymFormat& format = input.format;
   const SymInt offset = within_matrix(diagonal, format);
   const auto are_inside = [&](const Tensor& distances, int64_t below, int64_t beyond) {
@@ -90,7 +96,7 @@ Sparse diagonal_matrices(const Tensor& v) {
 }  // namespace
 
 Tensor diagonal(const Tensor& s, int64_t offset) {
-  return on_torch_tensor("diagonal", "s", s, diagonal_of, offset);
+  return strided_from("diagonal", "s", s, Order::Sorted, diagonal_of, offset);
 }
 
 Tensor tril(const Tensor& s, int64_t diagonal) {
@@ -112,7 +118,7 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define(m, "triu(Tensor s, int diagonal=0) -> Tensor", triu);
   define(m, "diag(Tensor v) -> Tensor", diag);
   define_ragged(m, "diagonal", "int offset", diagonal_of);
-  define_ragged(m, "triangle", "int diagonal, bool is_lower", triangle_of);
+  define_ragged(m, "triangle", "int diagonal, bool is_lower", triangle_of, in_whole_blocks);
   const auto to_ragged = [](const Tensor& v) {
     const OperatorName scope("diag");
     return to_python(diagonal_matrices(v));

@@ -107,8 +107,8 @@ Sparse as_one_line(const Sparse& coo) {
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
-  define_ragged(m, "coordinates", "int[] dims", coordinates_of);
-  define_ragged(m, "filter", "Tensor keep", filtered_by);
+  define_ragged(m, "coordinates", "int[] dims", coordinates_of, in_whole_blocks);
+  define_ragged(m, "filter", "Tensor keep", filtered_by, in_whole_blocks);
 }
 
 }  // namespace sparse_ext

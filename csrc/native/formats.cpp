@@ -211,6 +211,10 @@ Sparse padded(const Sparse& input, OptionalInt nse, OptionalDtype index_dtype) {
   result = from_parts(
       size == total ? input.values : call::merge_values(input.values, std::nullopt, target, size),
       compressed, plain, format, matrices == 0 ? result.largest : size / matrices);
+  if (size != total) {
+    result.is_padding = target.new_ones({size}, at::kBool).index_fill_(0, target, false);
+    result.unpadded_nse = total;
+  }
   return with_index_dtype(result, index_dtype_for(input, format, size, index_dtype));
 }
 
@@ -230,8 +234,17 @@ Sparse from_strided(const Tensor& dense, const Request& request, bool pads, Opti
   }
   const auto [values, compressed, plain, is_stored] =
       call::compress(dense, format.encode(), pads, nse, index_dtype);
-  return from_parts(values, compressed, plain, format,
-                    pads ? OptionalInt(plain.size(0) / concrete(format.matrices())) : std::nullopt);
+  Sparse result = from_parts(values, compressed, plain, format, std::nullopt);
+  if (pads) {
+    result.largest = plain.size(0) / concrete(format.matrices());
+    const auto stored =
+        std::dynamic_pointer_cast<ops::StoredCount>(internals::attachment_of(is_stored));
+    result.unpadded_nse = stored ? OptionalInt(stored->count) : std::nullopt;
+    if (result.unpadded_nse != plain.size(0)) {
+      result.is_padding = is_stored.logical_not();
+    }
+  }
+  return result;
 }
 
 }  // namespace sparse_ext

@@ -12,8 +12,8 @@ void check_ragged_layout(Layout layout) {
                "expected the layout of a RaggedSparse to be CSR, CSC, BSR or BSC, got ", layout);
 }
 
-Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
-              SymIntArrayRef shape, Layout layout, bool may_be_packed) {
+Sparse in_whole_blocks(const Tensor& compressed, const Tensor& plain, const Tensor& values,
+                       SymIntArrayRef shape, Layout layout, bool may_be_packed) {
   check_ragged_layout(layout);
   check_strided("values", values);
   const int64_t leading = is_blocked(layout) ? 3 : 1;
@@ -23,6 +23,15 @@ Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& value
   if (is_blocked(layout)) {
     sparse.format.block_rows = concrete(values.sym_size(1));
     sparse.format.block_columns = concrete(values.sym_size(2));
+    if (values.dtype() == at::kBool && sparse.format.dense_dim == 0 && shape.size() >= 2) {
+      const std::array sides{sparse.format.block_rows, sparse.format.block_columns};
+      for (size_t axis = 0; axis < 2; ++axis) {
+        SymInt& size = sparse.format.shape[shape.size() - 2 + axis];
+        const bool overhangs = sides[axis] > 1 && size > 0 && size < INT64_MAX - sides[axis] &&
+                               size % sides[axis] != 0;
+        size = overhangs ? (size / sides[axis] + 1) * sides[axis] : size;
+      }
+    }
   }
   sparse.format.check();
   if (may_be_packed && sparse.format.dense_dim == 0 && has_packed_plain(sparse.indices)) {
@@ -33,6 +42,13 @@ Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& value
   }
   PatternOwner::adopt(sparse.indices, PatternOwner::Origin::Unknown);
   return sparse;
+}
+
+Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
+              SymIntArrayRef shape, Layout layout, bool may_be_packed) {
+  const Sparse whole = in_whole_blocks(compressed, plain, values, shape, layout, may_be_packed);
+  return values.dtype() != at::kBool || whole.format.sizes() == shape ? whole
+                                                                      : cropped(whole, shape);
 }
 
 RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape) {
@@ -60,37 +76,38 @@ Tensor to_torch(const Array& result, const Sparse& input) {
   return std::visit([&](const auto& array) { return to_torch(array, input); }, result);
 }
 
-std::vector<Sparse> operands(const char* argument, at::TensorList arrays, IntArrayRef layouts,
-                             SymIntArrayRef shapes, Order order) {
-  std::vector<Sparse> inputs;
+std::vector<Operand> operands(const char* argument, at::TensorList arrays, IntArrayRef layouts,
+                              SymIntArrayRef shapes, Zeros zeros, Order order) {
+  std::vector<Operand> inputs;
   inputs.reserve(layouts.size());
   for (const int64_t code : layouts) {
     const size_t count = code == 0 ? 1 : 3;
     const int64_t rank = code == 0 || shapes.empty() ? -1 : concrete(shapes[0]);
     SPARSE_CHECK(arrays.size() >= count && (code == 0 || (rank >= 0 && rank < std::ssize(shapes))),
                  "expected arrays and shapes for ", layouts.size(), " matrices");
-    inputs.push_back(code == 0 ? from_torch(argument, arrays[0], order)
-                               : ragged(arrays[0], arrays[1], arrays[2], shapes.slice(1, rank),
-                                        SymFormat::decode({code, 1, 1, 1, 0, 0, 0}).layout));
+    inputs.push_back(code == 0
+                         ? Operand(argument, arrays[0], zeros, order)
+                         : Operand(ragged(arrays[0], arrays[1], arrays[2], shapes.slice(1, rank),
+                                          SymFormat::decode({code, 1, 1, 1, 0, 0, 0}).layout)));
     arrays = arrays.slice(count);
     shapes = shapes.slice(rank + 1);
   }
   return inputs;
 }
 
-Sparse as_ragged_result(Sparse result, Inputs inputs, IntArrayRef layouts) {
+Sparse as_ragged_result(Sparse result, Operands inputs, IntArrayRef layouts) {
   if (result.format.is_coo()) {
     result = converted(result, {Layout::SparseCsr});
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (layouts[i] == 0) {
-      result = unshared(std::move(result), inputs[i]);
+      result = unshared(std::move(result), inputs[i].stored());
     }
   }
   return result;
 }
 
-Array as_ragged_result(const Array& result, Inputs inputs, IntArrayRef layouts) {
+Array as_ragged_result(const Array& result, Operands inputs, IntArrayRef layouts) {
   const Sparse* sparse = std::get_if<Sparse>(&result);
   return sparse != nullptr ? Array(as_ragged_result(*sparse, inputs, layouts)) : result;
 }
@@ -108,7 +125,7 @@ Tensor checked(const Sparse& input, bool contents) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
-  define_ragged(m, "check", "bool contents", checked);
+  define_ragged(m, "check", "bool contents", checked, in_whole_blocks);
   // For copies that Python makes.
   define(m, "_own_pattern(Tensor compressed, Tensor plain) -> ()",
          [](const Tensor& compressed, const Tensor& plain) {

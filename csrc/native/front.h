@@ -4,7 +4,7 @@
 
 #include <torch/library.h>
 
-#include "native/torch_sparse.h"
+#include "native/operand.h"
 #include "sparse_ext/sparse_ext.h"
 
 namespace sparse_ext {
@@ -15,6 +15,10 @@ using RaggedResult = std::tuple<Tensor, Tensor, Tensor, std::optional<Tensor>>;
 #define SPARSE_RAGGED_RESULT "(Tensor, Tensor, Tensor, Tensor?)"
 
 void check_ragged_layout(Layout layout);
+// A mask whose last blocks overhang its shape gets whole ones: its shape is rounded up.
+Sparse in_whole_blocks(const Tensor& compressed, const Tensor& plain, const Tensor& values,
+                       SymIntArrayRef shape, Layout layout, bool may_be_packed = false);
+// Here such a mask is cropped instead, which makes its blocks smaller.
 // A result with packed plain indices is only for call::multiply, which checks them.
 Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
               SymIntArrayRef shape, Layout layout, bool may_be_packed = false);
@@ -30,11 +34,19 @@ std::vector<Tensor> to_python(const Array& result, SymIntArrayRef);
 // Sparse inputs of either kind. `layouts` has a number for each. It is 0 for a torch tensor, which
 // is the next of `arrays`. Otherwise it is the code of the layout of the next three, a RaggedSparse
 // whose rank and sizes are the next of `shapes`.
-std::vector<Sparse> operands(const char* argument, at::TensorList arrays, IntArrayRef layouts,
-                             SymIntArrayRef shapes, Order order = Order::Sorted);
+std::vector<Operand> operands(const char* argument, at::TensorList arrays, IntArrayRef layouts,
+                              SymIntArrayRef shapes, Zeros zeros, Order order = Order::Sorted);
 // As CSR if it is COO, and with no array of a torch tensor among the inputs.
-Sparse as_ragged_result(Sparse result, Inputs inputs, IntArrayRef layouts);
-Array as_ragged_result(const Array& result, Inputs inputs, IntArrayRef layouts);
+Sparse as_ragged_result(Sparse result, Operands inputs, IntArrayRef layouts);
+Array as_ragged_result(const Array& result, Operands inputs, IntArrayRef layouts);
+
+// `function` of the operands' entries.
+template <class Function>
+auto on_entries(Operands operands, const Function& function) {
+  std::optional<std::invoke_result_t<Function, Inputs>> result;
+  with_entries(operands, [&](Inputs inputs) { result = function(inputs); });
+  return *result;
+}
 
 // Two overloads must differ in more than their names, or torch aborts at exit.
 template <class Result>
@@ -58,15 +70,18 @@ constexpr std::string_view kRaggedArguments =
     "Tensor compressed, Tensor plain, Tensor values, SymInt[] size, Layout own_layout";
 
 // Defines `_ragged.name`. `arguments` are those of `function` after the first, as in a schema.
+// `read` is one of the two above.
 template <class Result, class... Arguments>
 void define_ragged(torch::Library& m, const char* name, std::string_view arguments,
-                   Result (*function)(const Sparse&, Arguments...)) {
+                   Result (*function)(const Sparse&, Arguments...),
+                   decltype(ragged)* read = ragged) {
   const std::string schema = ragged_schema<Result>(name, kRaggedArguments, arguments);
-  const auto run = [name, function](const Tensor& compressed, const Tensor& plain,
-                                    const Tensor& values, SymIntArrayRef shape, Layout layout,
-                                    Arguments... rest) {
+  const auto run = [name, function, read](const Tensor& compressed, const Tensor& plain,
+                                          const Tensor& values, SymIntArrayRef shape, Layout layout,
+                                          Arguments... rest) {
     const OperatorName scope(name);
-    return to_python(function(ragged(compressed, plain, values, shape, layout), rest...), shape);
+    return to_python(function(read(compressed, plain, values, shape, layout, false), rest...),
+                     shape);
   };
   define(m, schema, run, {at::Tag::pt2_compliant_tag});
 }
@@ -78,8 +93,10 @@ void define_for_several(torch::Library& m, const char* name, std::string_view ar
   const auto run = [name, function](at::TensorList arrays, IntArrayRef layouts,
                                     SymIntArrayRef shapes, Arguments... rest) {
     const OperatorName scope(name);
-    const std::vector<Sparse> inputs = operands("the operands", arrays, layouts, shapes);
-    return to_python(as_ragged_result(function(inputs, rest...), inputs, layouts), {});
+    const auto inputs = operands("the operands", arrays, layouts, shapes, Zeros::MatterUnlessBool);
+    const Result result =
+        on_entries(inputs, [&](Inputs entries) { return function(entries, rest...); });
+    return to_python(as_ragged_result(result, inputs, layouts), {});
   };
   const std::string first =
       c10::str("Tensor[] arrays_to_", name, ", int[] layouts, SymInt[] shapes");
@@ -91,25 +108,59 @@ inline Tensor to_torch(Tensor result, const Sparse&) {
 }
 Tensor to_torch(const Array& result, const Sparse& input);
 
-// The body of the public function `name`, whose sparse argument is called `argument`.
+// `function(entries, arguments...)` as a torch tensor.
+template <class Function, class... Arguments>
+Tensor on_operand(const Operand& input, Function function, const Arguments&... arguments) {
+  return with_doubts_of(input, on_entries(input, [&](Inputs entries) {
+                          return to_torch(function(entries[0], arguments...), input.stored());
+                        }));
+}
+
+// The same for a function that keeps the pattern, but may repeat it over a batch. It never waits
+// for the amount of padding, which the function sees as `filler`.
+template <class Function, class... Arguments>
+Tensor on_pattern_of(const Operand& input, const at::Scalar& filler, Function function,
+                     const Arguments&... arguments) {
+  if (input.needs_a_wait()) {
+    const Array result = function(input.with_padding_as(filler), arguments...);
+    if (Tensor tensor = input.padded_alike(std::get<Sparse>(result)); tensor.defined()) {
+      return tensor;
+    }
+  }
+  return on_operand(input, function, arguments...);
+}
+
+// The body of the public function `name`, to whose result a stored zero makes no difference. Its
+// sparse argument is called `argument`.
 template <class Function, class... Arguments>
 Tensor on_torch_tensor(const char* name, const char* argument, const Tensor& tensor,
                        Function function, const Arguments&... arguments) {
   const OperatorName scope(name);
-  const Sparse input = from_torch(argument, tensor);
-  return to_torch(function(input, arguments...), input);
+  return on_operand(Operand(argument, tensor, Zeros::Harmless), function, arguments...);
+}
+
+// The same for a strided result, for which padding need not be dropped.
+template <class Function, class... Arguments>
+Tensor strided_from(const char* name, const char* argument, const Tensor& tensor, Order order,
+                    Function function, const Arguments&... arguments) {
+  const OperatorName scope(name);
+  return function(Operand(argument, tensor, Zeros::Harmless, order).with_padding_as(0),
+                  arguments...);
 }
 
 template <class Function, class... Arguments>
 Tensor on_torch_tensors(const char* name, const char* argument, at::TensorList tensors,
                         Function function, const Arguments&... arguments) {
   const OperatorName scope(name);
-  const std::vector<Sparse> inputs = operands(argument, tensors, DimVector(tensors.size(), 0), {});
-  Sparse result = std::get<Sparse>(Array(function(inputs, arguments...)));
-  for (const Sparse& input : inputs) {
-    result = unshared(std::move(result), input);
-  }
-  return to_torch(result, {});
+  const auto inputs =
+      operands(argument, tensors, DimVector(tensors.size(), 0), {}, Zeros::Harmless);
+  return with_doubts_of(inputs, on_entries(inputs, [&](Inputs entries) {
+                          Sparse result = std::get<Sparse>(Array(function(entries, arguments...)));
+                          for (const Operand& input : inputs) {
+                            result = unshared(std::move(result), input.stored());
+                          }
+                          return to_torch(result, {});
+                        }));
 }
 
 }  // namespace sparse_ext

@@ -41,7 +41,7 @@ SymFormat after(const SymFormat& format, const Cuts& cuts) {
   return result.check();
 }
 
-// For a CSR input. It reads only what it takes.
+// For a CSR input. It reads, and checks, only what it takes.
 Sparse with_lines_cut(const Sparse& input, Cuts cuts) {
   const SymDimVector strides = broadcast_strides(input.format.sizes().slice(0, cuts.size()));
   const Tensor like = input.indices[0].new_empty({0}, at::kLong);
@@ -65,29 +65,6 @@ Sparse with_lines_cut(const Sparse& input, Cuts cuts) {
           {compressed, plain},
           to,
           known_number(largest)};
-}
-
-// For each of some coordinates, the places at which `index` has it: (which coordinate, place). A
-// negative coordinate has none.
-std::pair<Tensor, Tensor> places_in(const Tensor& index, const Tensor& coordinates,
-                                    const SymInt& size) {
-  const auto [sorted, order] = index.sort(/*stable=*/true, 0, false);
-  const SymInt count = index.sym_size(0);
-  Tensor offsets;
-  Tensor lines = coordinates;
-  if (is_hypersparse(size, count + coordinates.sym_size(0))) {
-    offsets = offsets_of_runs(sorted);
-    lines = at::searchsorted(sorted, coordinates, /*out_int32=*/false, /*right=*/true).sub(1);
-    lines = lines.masked_fill(call::take(sorted, lines).ne(coordinates), -1);
-  } else {
-    offsets = at::searchsorted(sorted, multiples_of(1, size + 1, sorted));
-  }
-  const SymFormat by_value{Layout::SparseCsr, {offsets.sym_size(0) - 1, count}};
-  const FormatCode by_coordinate = by_value.with_shape({coordinates.sym_size(0), count}).encode();
-  const auto [compressed, places, source, largest] =
-      call::select_lines({offsets, order}, by_value.encode(), lines, by_coordinate, std::nullopt,
-                         std::nullopt, at::kLong);
-  return {call::positions({compressed, places}, by_coordinate, {1, 0}), places};
 }
 
 // Which entries the slices and the mask keep. Undefined for all.
@@ -193,6 +170,8 @@ Sparse with_cells_cut(Sparse input, Cuts cuts) {
     for (size_t dim = 0; dim < plain; ++dim) {
       cuts[dim] = {.size = input.format.shape[dim]};
     }
+  } else {
+    input.check_contents();
   }
   return are_whole(0, cuts.size()) ? input : with_entries_cut(input, cuts);
 }
@@ -216,7 +195,6 @@ Sparse with_dense_part_cut(Sparse input, Cuts& cuts) {
 }
 
 Sparse cut_out(const Sparse& original, Cuts cuts) {
-  original.check_contents();
   const Sparse input = with_dense_part_cut(original, cuts);
   if (!input.format.is_blocked()) {
     return with_cells_cut(input, cuts);
@@ -294,6 +272,35 @@ Sparse index_selected(const Sparse& input, int64_t requested_dim, const Tensor& 
 }
 
 }  // namespace
+
+std::pair<Tensor, Tensor> places_in(const Tensor& index, const Tensor& coordinates,
+                                    const SymInt& size) {
+  const auto [sorted, order] = index.sort(/*stable=*/true, 0, false);
+  const SymInt count = index.sym_size(0);
+  Tensor offsets;
+  Tensor lines = coordinates;
+  if (is_hypersparse(size, count + coordinates.sym_size(0))) {
+    offsets = offsets_of_runs(sorted);
+    lines = at::searchsorted(sorted, coordinates, /*out_int32=*/false, /*right=*/true).sub(1);
+    lines = lines.masked_fill(call::take(sorted, lines).ne(coordinates), -1);
+  } else {
+    offsets = at::searchsorted(sorted, multiples_of(1, size + 1, sorted));
+  }
+  const SymFormat by_value{Layout::SparseCsr, {offsets.sym_size(0) - 1, count}};
+  const FormatCode by_coordinate = by_value.with_shape({coordinates.sym_size(0), count}).encode();
+  const auto [compressed, places, source, largest] =
+      call::select_lines({offsets, order}, by_value.encode(), lines, by_coordinate, std::nullopt,
+                         std::nullopt, at::kLong);
+  return {call::positions({compressed, places}, by_coordinate, {1, 0}), places};
+}
+
+Sparse cropped(const Sparse& input, SymIntArrayRef shape) {
+  Cuts cuts;
+  for (const SymInt& size : shape) {
+    cuts.push_back({.size = size});
+  }
+  return cut_out(input, cuts);
+}
 
 Tensor index_select(const Tensor& s, int64_t dim, const Tensor& index) {
   return on_torch_tensor("index_select", "s", s, index_selected, dim, index);

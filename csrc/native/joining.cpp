@@ -245,15 +245,7 @@ Sparse along_the_diagonal(Inputs given) {
 }
 
 // The inputs have one shape. Vectors become the rows of a matrix.
-RaggedResult stack(at::TensorList arrays, IntArrayRef layouts, SymIntArrayRef shape) {
-  const OperatorName scope("stack");
-  std::vector<SymInt> shapes;
-  for (auto left = std::ssize(layouts) - std::count(layouts.begin(), layouts.end(), 0); left > 0;
-       --left) {
-    shapes.emplace_back(std::ssize(shape));
-    shapes.insert(shapes.end(), shape.begin(), shape.end());
-  }
-  std::vector<Sparse> inputs = operands("matrices", arrays, layouts, shapes, Order::Any);
+Sparse stacked(std::vector<Sparse> inputs, SymIntArrayRef shape) {
   check_some(inputs);
   const Sparse first = inputs[0];
   const Layout layout = first.format.is_coo() ? Layout::SparseCsr : first.format.layout;
@@ -269,10 +261,23 @@ RaggedResult stack(at::TensorList arrays, IntArrayRef layouts, SymIntArrayRef sh
     input = expanded_to(input, joined({1}, shape));
   }
   const int64_t rank = std::ssize(shape);
-  return to_python(Joiner(inputs, {0},
-                          {layout, std::nullopt,
-                           std::min(first.format.dense_dim, std::max<int64_t>(rank - 2, 0))})
-                       .run());
+  return Joiner(inputs, {0},
+                {layout, std::nullopt,
+                 std::min(first.format.dense_dim, std::max<int64_t>(rank - 2, 0))})
+      .run();
+}
+
+RaggedResult stack(at::TensorList arrays, IntArrayRef layouts, SymIntArrayRef shape) {
+  const OperatorName scope("stack");
+  std::vector<SymInt> shapes;
+  for (auto left = std::ssize(layouts) - std::count(layouts.begin(), layouts.end(), 0); left > 0;
+       --left) {
+    shapes.emplace_back(std::ssize(shape));
+    shapes.insert(shapes.end(), shape.begin(), shape.end());
+  }
+  return to_python(
+      on_entries(operands("matrices", arrays, layouts, shapes, Zeros::Matter, Order::Any),
+                 [&](Inputs entries) { return stacked(entries.vec(), shape); }));
 }
 
 }  // namespace

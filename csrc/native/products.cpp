@@ -38,12 +38,9 @@ Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::S
   SPARSE_CHECK(batch.has_value(), "expected x, y and mask whose batches broadcast, got shapes ",
                x.sym_sizes(), ", ", y.sym_sizes(), " and ", shape);
   const bool is_bool = mask.values.scalar_type() == at::kBool;
-  if (!is_bool && !fill.isSymbolic() && fill.toComplexDouble() != 0.0) {
-    TORCH_WARN("sparse_ext::masked_matmul: fill has no effect, because the mask's dtype is ",
-               mask.values.scalar_type(),
-               " and not bool. Every stored position gets the product, also the zeros that fill a "
-               "block or pad a batch.");
-  }
+  SPARSE_CHECK(is_bool || fill.isSymbolic() || fill.toComplexDouble() == 0.0,
+               "expected a bool mask, whose stored False gets the fill, got ",
+               mask.values.scalar_type(), "; make the mask from `dense_mask != 0`");
 
   // COO has no offsets, so it gets them along the shorter side where they would be the main cost.
   const bool prefers_columns =
@@ -71,15 +68,27 @@ Sparse sampled(const Sparse& mask, const Tensor& x, const Tensor& y, const at::S
 
 }  // namespace
 
+SymDimVector batch_of_product(SymIntArrayRef own, SymIntArrayRef other, bool own_is_left) {
+  const SymIntArrayRef a = own_is_left ? own : other;
+  const SymIntArrayRef b = own_is_left ? other : own;
+  SPARSE_CHECK(!a.empty() && !b.empty(),
+               "expected a and b with at least one dimension, got shapes ", a, " and ", b);
+  SPARSE_CHECK(a.back() == b[b.size() == 1 ? 0 : b.size() - 2],
+               "expected a and b with equal inner sizes, got shapes ", a, " and ", b);
+  const auto before_matrix = [](SymIntArrayRef shape) {
+    return shape.size() < 2 ? SymIntArrayRef() : batch_of(shape);
+  };
+  const auto batch = broadcast(before_matrix(a), before_matrix(b));
+  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ", a,
+               " and ", b);
+  return *batch;
+}
+
 Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
                          const std::optional<Tensor>& bias, Reduction kind) {
   check_strided("the other operand", dense, sparse.values);
-  const auto shapes = [&] {
-    return sparse_is_left ? c10::str(sparse.format.sizes(), " and ", dense.sym_sizes())
-                          : c10::str(dense.sym_sizes(), " and ", sparse.format.sizes());
-  };
-  SPARSE_CHECK(sparse.format.dim() > 0 && dense.dim() > 0,
-               "expected a and b with at least one dimension, got shapes ", shapes());
+  const SymDimVector batch =
+      batch_of_product(sparse.format.sizes(), dense.sym_sizes(), sparse_is_left);
   const bool sparse_is_vector = sparse.format.dim() == 1;
   const bool dense_is_vector = dense.dim() == 1;
   // dense @ sparse is computed as (sparse^T @ dense^T)^T, and a vector is its own transpose.
@@ -89,16 +98,11 @@ Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_
   if (!sparse_is_left && !sparse_is_vector) {
     a = a.transposed();
   }
-  SPARSE_CHECK(b.sym_size(-2) == a.format.columns(),
-               "expected a and b with equal inner sizes, got shapes ", shapes());
-  const auto batch = broadcast(a.format.batch_shape(), batch_of(b.sym_sizes()));
-  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ",
-               shapes());
-  a.format.shape = with_rank(a.format.shape, batch->size() + 2);
-  const Tensor operand = with_batch_dims(b, batch->size());
+  a.format.shape = with_rank(a.format.shape, batch.size() + 2);
+  const Tensor operand = with_batch_dims(b, batch.size());
   Tensor out = kind == Reduction::Sum ? call::multiply(a.values, a.indices, a.format.encode(),
-                                                       operand, *batch, 1, flips, bias)
-                                      : reduced_product(a, operand, *batch, kind);
+                                                       operand, batch, 1, flips, bias)
+                                      : reduced_product(a, operand, batch, kind);
   if (sparse_is_vector) {
     out = out.squeeze(-2);
   }
@@ -128,15 +132,28 @@ Tensor matmul(const Tensor& a, const Tensor& b, std::string_view reduce) {
   if (is_sparse(a) && is_sparse(b)) {
     return on_torch_tensors("matmul", "a and b", {a, b}, watching({a, b}, sparse_product));
   }
-  Tensor result = is_sparse(a) ? multiplied_and_reduced(from_torch("a", a), b, true, reduce)
-                               : multiplied_and_reduced(from_torch("b", b), a, false, reduce);
+  const bool sparse_is_left = is_sparse(a);
+  const Tensor& dense = sparse_is_left ? b : a;
+  const Operand sparse(sparse_is_left ? "a" : "b", sparse_is_left ? a : b,
+                       reduce == "sum" ? Zeros::Harmless : Zeros::Matter);
+  const auto product = [&](const Sparse& input) {
+    return multiplied_and_reduced(input, dense, sparse_is_left, reduce);
+  };
+  if (sparse.needs_a_wait()) {  // An error must not show the padding's dimension.
+    batch_of_product(a.sym_sizes(), b.sym_sizes());
+  }
+  Tensor result = sparse.needs_a_wait()
+                      ? product(sparse.with_padding_apart(std::max(a.dim(), b.dim()) + 1))[0]
+                      : product(sparse.entries(/*is_read_only=*/true));
   watch_values(result, is_sparse(a) ? a : b);
   return result;
 }
 
 Tensor masked_matmul(const Tensor& x, const Tensor& y, const Tensor& mask, const at::Scalar& scale,
                      const at::Scalar& fill) {
-  return on_torch_tensor("masked_matmul", "mask", mask, sampled, x, y, scale, fill);
+  const OperatorName scope("masked_matmul");
+  return on_pattern_of(Operand("mask", mask, Zeros::MatterUnlessBool), 0, sampled, x, y, scale,
+                       fill);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {

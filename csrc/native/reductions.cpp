@@ -108,6 +108,8 @@ class Reducer {
     input_.check_contents();
   }
 
+  bool stays_sparse() const { return stays_sparse_; }
+
   Array run() const {
     if (!stays_sparse_) {
       const Tensor rows = reduce(cell_rows(input_), places());
@@ -205,7 +207,9 @@ class Reducer {
                          : rows.amax(1))
           .to(dtype_);
     }
-    Tensor sums = within == 1 ? rows.squeeze(1) : rows.sum(1);
+    // As the groups' sums are, these are taken in double precision, and rounded only at the end.
+    const ScalarType widest = is_integral() ? at::kLong : c10::promoteTypes(dtype_, at::kDouble);
+    Tensor sums = within == 1 ? rows.squeeze(1) : rows.sum(1, /*keepdim=*/false, widest);
     sums = groups ? groups->sum(sums) : sums;
     if (kind_ == Reduction::Mean && stored_only_ && groups) {
       sums = sums.div(groups->sizes()
@@ -234,6 +238,33 @@ Array reduced_by_name(const Sparse& input, OptionalSizes dims, bool keepdim, boo
   return reduced(input, dims, keepdim, stored_only, reduction_named(kind));
 }
 
+Tensor reduced_tensor(const char* name, const Tensor& s, OptionalSizes dims, bool keepdim,
+                      bool stored_only) {
+  const OperatorName scope(name);
+  const Reduction kind = reduction_named(name);
+  const bool counts = stored_only && kind != Reduction::Sum;
+  const Operand input("s", s, counts ? Zeros::Matter : Zeros::Harmless);
+  const bool reads_values = kind == Reduction::Amax || kind == Reduction::Amin;
+  const auto reduce =
+      watching(reads_values ? internals::Tensors{s} : internals::Tensors{}, reduced);
+  if (!input.padding().flags.defined() ||
+      Reducer(input.stored(), dims, keepdim, stored_only, kind).stays_sparse()) {
+    return on_operand(input, reduce, dims, keepdim, stored_only, kind);
+  }
+  if (!counts) {
+    return std::get<Tensor>(reduce(input.with_padding_as(0), dims, keepdim, stored_only, kind));
+  }
+  if (!input.needs_a_wait()) {
+    return on_operand(input, reduce, dims, keepdim, stored_only, kind);
+  }
+  DimVector shifted = dims && !dims->empty() ? DimVector(*dims) : identity_order(s.dim());
+  for (int64_t& dim : shifted) {
+    dim += dim >= 0 ? 1 : 0;
+  }
+  return std::get<Tensor>(reduce(input.with_padding_apart(s.dim() + 1),
+                                 OptionalSizes(IntArrayRef(shifted)), keepdim, true, kind))[0];
+}
+
 }  // namespace
 
 Reduction reduction_named(std::string_view name) {
@@ -250,21 +281,19 @@ Array reduced(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored
 }
 
 Tensor sum(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return on_torch_tensor("sum", "s", s, reduced, dim, keepdim, stored_only, Reduction::Sum);
+  return reduced_tensor("sum", s, dim, keepdim, stored_only);
 }
 
 Tensor mean(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return on_torch_tensor("mean", "s", s, reduced, dim, keepdim, stored_only, Reduction::Mean);
+  return reduced_tensor("mean", s, dim, keepdim, stored_only);
 }
 
 Tensor amax(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return on_torch_tensor("amax", "s", s, watching({s}, reduced), dim, keepdim, stored_only,
-                         Reduction::Amax);
+  return reduced_tensor("amax", s, dim, keepdim, stored_only);
 }
 
 Tensor amin(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return on_torch_tensor("amin", "s", s, watching({s}, reduced), dim, keepdim, stored_only,
-                         Reduction::Amin);
+  return reduced_tensor("amin", s, dim, keepdim, stored_only);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {

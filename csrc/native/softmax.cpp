@@ -70,7 +70,10 @@ Sparse softmaxed(const Sparse& original, int64_t requested_dim) {
 }
 
 Tensor softmax(const Tensor& s, int64_t dim) {
-  return on_torch_tensor("softmax", "s", s, softmaxed, dim);
+  const OperatorName scope("softmax");
+  const Operand input("s", s, Zeros::Matter);
+  const bool has_infinity = c10::isFloatingType(s.scalar_type()) && s.element_size() > 1;
+  return on_pattern_of(input, has_infinity ? -INFINITY : 0, softmaxed, dim);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {

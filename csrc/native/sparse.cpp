@@ -28,6 +28,9 @@ const Sparse& Sparse::check() const {
     SPARSE_CHECK(!expected || given == expected, "expected compressed_indices of shape [",
                  *expected, "] for shape ", format.sizes(), ", got ", indices[0].sym_sizes());
   }
+  SPARSE_CHECK(format.is_coo() || last.scalar_type() == at::kLong ||
+                   format.width().maybe_as_int().value_or(0) <= int64_t{INT32_MAX} + 1,
+               "expected int64 indices for shape ", format.sizes(), ", got int32");
   return *this;
 }
 

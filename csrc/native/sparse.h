@@ -21,7 +21,11 @@ struct Sparse {
   Tensor values;
   internals::Tensors indices;  // As the component operators take them.
   SymFormat format;
-  OptionalInt largest = std::nullopt;  // The largest NSE of a matrix, if the host knows it.
+  // If the host knows it: an NSE that no matrix exceeds, and to which a result is padded.
+  OptionalInt largest = std::nullopt;
+  // Only on the way to a torch tensor: which entries are padding, and how many are not, if known.
+  Tensor is_padding = {};
+  OptionalInt unpadded_nse = std::nullopt;
 
   SymInt nse() const { return indices.back().sym_size(-1); }
   Sparse with_values(Tensor other) const { return {std::move(other), indices, format, largest}; }
@@ -108,6 +112,14 @@ void check_operand(const Tensor& x, const Sparse& sparse);
 // shape that broadcasts against them.
 std::pair<Sparse, Tensor> beside(const Sparse& input, const Tensor& x);
 
+// indexing.cpp
+// The first part of each dimension.
+Sparse cropped(const Sparse& input, SymIntArrayRef shape);
+// For each of some coordinates, the places at which `index`, whose numbers are below `size`, has
+// it: (which coordinate, place). A negative coordinate has none. The host waits.
+std::pair<Tensor, Tensor> places_in(const Tensor& index, const Tensor& coordinates,
+                                    const SymInt& size);
+
 // reductions.cpp
 Reduction reduction_named(std::string_view name);
 Array reduced(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only,
@@ -123,6 +135,8 @@ Sparse as_matrices(const Sparse& input, bool prefers_columns);
 // `bias` is for the last dimension of the result, with the sparse operand on the right.
 Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
                          const std::optional<Tensor>& bias, Reduction kind = Reduction::Sum);
+// The batch of `own @ other`, or of `other @ own`. An error if they cannot be multiplied.
+SymDimVector batch_of_product(SymIntArrayRef own, SymIntArrayRef other, bool own_is_left = true);
 
 // sparse_products.cpp
 Sparse sparse_product(Inputs two);

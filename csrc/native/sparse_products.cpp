@@ -66,6 +66,39 @@ Sparse product_by_rows(const Sparse& a, const Sparse& b, SymIntArrayRef batch, S
           known_number(largest)};
 }
 
+// Numbers the places along each operand's inner dimension that either has a cell at, and leaves
+// out the others. The operands are COO.
+std::array<Sparse, 2> without_unused_places(std::array<Sparse, 2> operands) {
+  const std::array dims{operands[0].format.dim() - 1,
+                        std::max<int64_t>(operands[1].format.dim() - 2, 0)};
+  const Tensor used = std::get<0>(
+      at::cat({coordinate_of(operands[0], dims[0]), coordinate_of(operands[1], dims[1])}).sort());
+  for (size_t i = 0; i < 2; ++i) {
+    Sparse& operand = operands[i];
+    const Tensor numbers = at::searchsorted(used, coordinate_of(operand, dims[i]));
+    operand.indices = {operand.indices[0].select_scatter(numbers, 0, dims[i])};
+    operand.format.shape[dims[i]] = used.sym_size(0);
+  }
+  return operands;
+}
+
+// As matrices. A row of the second for each place of a vast inner dimension would be the main cost.
+std::array<Sparse, 2> factors_of(Inputs inputs) {
+  const SymFormat& second = inputs[1].format;
+  const SymInt& inner = inputs[0].format.shape.back();
+  SymInt size = 0;
+  for (const Sparse& input : inputs) {
+    size += input.values.sym_numel() + (input.format.is_coo() ? 0 : input.format.offset_count());
+  }
+  std::array<Sparse, 2> factors{inputs[0], inputs[1]};
+  if (inner == second.shape[std::max<int64_t>(second.dim() - 2, 0)] && size.maybe_as_int() &&
+      is_hypersparse(inner, size)) {
+    const Request cells{.layout = Layout::Sparse, .dense_dim = 0};
+    factors = without_unused_places({converted(factors[0], cells), converted(factors[1], cells)});
+  }
+  return {as_matrices(factors[0], false), as_matrices(factors[1], false)};
+}
+
 // One CSR matrix and its strided operand, both widened. If that has far more rows than are read,
 // each entry gets a row of its own.
 std::pair<Sparse, Tensor> as_one_product(const Sparse& a, const Tensor& b, SymIntArrayRef batch,
@@ -94,19 +127,11 @@ Sparse sparse_product(Inputs inputs) {
   const SymFormat& second = inputs[1].format;
   check_strided("b", inputs[1].values, inputs[0].values);
   const ScalarType dtype = product_dtype(inputs[0].values, inputs[1].values);
-  const auto shapes = [&] { return c10::str(first.sizes(), " and ", second.sizes()); };
-  SPARSE_CHECK(first.dim() > 0 && second.dim() > 0,
-               "expected a and b with at least one dimension, got shapes ", shapes());
-  const Sparse a = as_matrices(inputs[0], false);
-  Sparse b = as_matrices(inputs[1], false);
+  const SymDimVector batch = batch_of_product(first.sizes(), second.sizes());
+  auto [a, b] = factors_of(inputs);
   b = second.dim() == 1 ? b.transposed() : b;
-  SPARSE_CHECK(a.format.columns() == b.format.rows(),
-               "expected a and b with equal inner sizes, got shapes ", shapes());
-  const auto batch = broadcast(a.format.batch_shape(), b.format.batch_shape());
-  SPARSE_CHECK(batch.has_value(), "expected a and b whose batches broadcast, got shapes ",
-               shapes());
 
-  SymDimVector shape = *batch;
+  SymDimVector shape = batch;
   shape.append(first.dim() > 1 ? 1 : 0, a.format.rows());
   shape.append(second.dim() > 1 ? 1 : 0, b.format.columns());
   const Layout layout = first.dim() > 1 && second.dim() > 1 ? first.layout : Layout::Sparse;
@@ -116,8 +141,8 @@ Sparse sparse_product(Inputs inputs) {
   }
   const Sparse result =
       a.format.is_column_major()
-          ? product_by_rows(b.transposed(), a.transposed(), *batch, dtype).transposed()
-          : product_by_rows(a, b, *batch, dtype);
+          ? product_by_rows(b.transposed(), a.transposed(), batch, dtype).transposed()
+          : product_by_rows(a, b, batch, dtype);
   return result.format == to ? result : rearranged(result, to);
 }
 

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "autograd/rules.h"
+#include "ops/device.h"
 #include "ops/owner.h"
 #include "sparse_ext/sparse_ext.h"
 
@@ -15,7 +16,12 @@ constexpr const char* kBuildStep = "SparseBuildBackward";
 
 // What we know of one of torch's sparse tensors.
 struct TensorRecord final : internals::Attachment {
-  internals::VersionWatch made;  // If by us, and so sorted.
+  internals::VersionWatch made;    // If by us, and so sorted.
+  std::optional<Padding> padding;  // Likewise.
+  internals::Tensors unpadded;     // Its indices without the padding, as last needed.
+
+  // An inference tensor shows no change, so find_padding looks whether its padding is still zero.
+  bool is_as_made() const { return padding && (made.is_unchanged() || !made.is_watching()); }
 
   // The step that reads its values. All uses share one, so that their gradients add up while they
   // are strided: torch's sum of two CSR tensors leaks memory, and fails beyond 32-bit sizes.
@@ -86,8 +92,13 @@ Tensor assemble(const Sparse& sparse) {
   const SymFormat& format = sparse.format;
   const internals::BelowAutograd below;
   internals::SparseArrays arrays{sparse.values, sparse.indices, format.coalesced};
+  const Padding padding{sparse.is_padding, sparse.unpadded_nse};
   if (!format.is_coo()) {
     arrays.values = arrays.values.contiguous();
+    if (padding.flags.defined() || format.batch_dim() > 0) {
+      arrays.values = arrays.values.resolve_conj().resolve_neg();
+    }
+    mark_padding(sparse.with_values(arrays.values), padding);
   }
   if (!format.is_coo() && format.batch_dim() > 0) {
     const SymDimVector slots = joined(format.batch_shape(), {*sparse.largest});
@@ -98,7 +109,9 @@ Tensor assemble(const Sparse& sparse) {
   Tensor result =
       internals::sparse_tensor(arrays, concrete(format.shape), format.layout, sparse.values);
   if (!format.is_coo()) {
-    record_of(result)->made = internals::VersionWatch(result);
+    const auto record = record_of(result);
+    record->made = internals::VersionWatch(result);
+    record->padding = padding;
   }
   return result;
 }
@@ -260,6 +273,57 @@ Sparse from_torch(const char* argument, const Tensor& given, Order order) {
   return sparse;
 }
 
+Padding padding_of(const Tensor& tensor, const Sparse& stored, bool matters) {
+  const auto known_of = [](const Tensor& made) -> std::optional<Padding> {
+    const auto record = std::dynamic_pointer_cast<TensorRecord>(internals::attachment_of(made));
+    return record && record->is_as_made() ? record->padding : std::nullopt;
+  };
+  const std::optional<Padding> known = known_of(tensor);
+  if (stored.format.is_coo()) {
+    return known.value_or(Padding{});
+  }
+  if (known && (!known->flags.defined() || known->flags.size(0) == stored.values.size(0))) {
+    return find_padding(stored, Origin::Ours, *known);
+  }
+  const Tensor base = internals::base_of(tensor);
+  if (is_sparse(base) && !base.is_sparse()) {
+    if (const std::optional<Padding> whole = known_of(base)) {
+      return find_padding(stored, whole->flags.defined() ? Origin::PartOfOurs : Origin::Ours,
+                          *whole);
+    }
+    if (base.dim() > tensor.dim()) {
+      return find_padding(stored, Origin::PartOfOther, {});
+    }
+  }
+  return matters || stored.format.batch_dim() > 0 ? find_padding(stored, Origin::Other, {})
+                                                  : Padding{};
+}
+
+void add_doubt(const Tensor& tensor, const Tensor& doubt) {
+  const auto record = record_of(tensor);
+  if (!record->padding) {
+    record->made = internals::VersionWatch(tensor);
+    record->padding = Padding{};
+  }
+  Tensor& own = record->padding->doubt;
+  own = own.defined() ? own.logical_or(doubt) : doubt;
+}
+
+internals::Tensors with_known_owner(const Tensor& tensor, const internals::Tensors& indices) {
+  if (is_asynchronous(tensor.device())) {  // It would have to wait to compare them.
+    return indices;
+  }
+  const auto record = record_of(tensor);
+  std::unique_lock lock(record->mutex);
+  const internals::Tensors last = record->unpadded;
+  lock.unlock();  // ATen may call into Python.
+  const bool is_same = !last.empty() && last[0].equal(indices[0]) && last[1].equal(indices[1]);
+  const internals::Tensors& used = is_same ? last : indices;
+  PatternOwner::adopt(used, PatternOwner::Origin::Result);
+  lock.lock();
+  return record->unpadded = used;
+}
+
 Sparse unshared(Sparse result, const Sparse& input) {
   const auto own = [&](Tensor& array) {
     if (shares_memory(array, input)) {
@@ -277,7 +341,11 @@ Tensor to_torch(const Sparse& result, const Sparse& input) {
       "a torch sparse tensor cannot be the result under vmap, forward mode or torch.func's "
       "gradients; use a RaggedSparse");
   const internals::WithoutTransforms plain;
-  Sparse constant = result.with_values(internals::unwrapped(result.values));
+  Sparse constant = result;
+  constant.values = internals::unwrapped(result.values);
+  if (result.is_padding.defined()) {
+    constant.is_padding = internals::unwrapped(result.is_padding);
+  }
   std::transform(constant.indices.begin(), constant.indices.end(), constant.indices.begin(),
                  internals::unwrapped);
   const bool shares_values = result.format.is_coo() && input.format.is_coo();

@@ -1,7 +1,7 @@
 // Between torch's sparse tensors and Sparse, with gradients.
 #pragma once
 
-#include "native/sparse.h"
+#include "native/padding.h"
 
 namespace sparse_ext {
 
@@ -16,8 +16,16 @@ enum class Order {
   Any,     // The result is not coalesced unless the indices are known to be sorted.
 };
 
-// Shares the tensor's memory where it can.
+// Shares the tensor's memory where it can. Any padding is among its entries; see Operand.
 Sparse from_torch(const char* argument, const Tensor& tensor, Order order = Order::Sorted);
+
+// Of a tensor whose arrays are `stored`. A single matrix from elsewhere has none, but may be in
+// doubt, which is looked into only if that `matters`.
+Padding padding_of(const Tensor& tensor, const Sparse& stored, bool matters);
+void add_doubt(const Tensor& tensor, const Tensor& doubt);
+// `indices` are those of the tensor without its padding. Returns the last call's if they are equal,
+// so that what products have kept for those still serves.
+internals::Tensors with_known_owner(const Tensor& tensor, const internals::Tensors& indices);
 
 // With copies of the arrays that it shares with `input`. torch's in-place operators rewrite a
 // sparse tensor's arrays, which would scramble another tensor that has some of them.

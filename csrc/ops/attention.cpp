@@ -2,6 +2,7 @@
 #include <ATen/ops/mul.h>
 
 #include "ops/components.h"
+#include "ops/dispatch.h"
 #include "ops/products.h"
 #include "ops/regroup.h"
 
@@ -166,12 +167,10 @@ class AttentionCall {
   DimVector order_;
 };
 
-}  // namespace
-
-std::tuple<Tensor, Tensor> ops::attention(TensorList operands, const Tensor& keep,
-                                          TensorList indices, SymIntArrayRef code, double scale,
-                                          bool is_causal, double dropout_p,
-                                          const OptionalTensor& seed) {
+std::tuple<Tensor, Tensor> forward_pass(at::TensorList operands, const Tensor& keep,
+                                        at::TensorList indices, SymIntArrayRef code, double scale,
+                                        bool is_causal, double dropout_p,
+                                        const ops::OptionalTensor& seed) {
   const Device device("attention", keep);
   AttentionCall call(device, operands, keep, indices, code);
   AttentionTask& task = call.task;
@@ -192,10 +191,10 @@ std::tuple<Tensor, Tensor> ops::attention(TensorList operands, const Tensor& kee
   return {out, log_sums};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> ops::attention_backward(
-    const Tensor& grad, const Tensor& out, const Tensor& log_sums, TensorList operands,
-    const Tensor& keep, TensorList indices, SymIntArrayRef code, double scale, bool is_causal,
-    double dropout_p, const OptionalTensor& seed, int64_t wanted) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward_pass(
+    const Tensor& grad, const Tensor& out, const Tensor& log_sums, at::TensorList operands,
+    const Tensor& keep, at::TensorList indices, SymIntArrayRef code, double scale, bool is_causal,
+    double dropout_p, const ops::OptionalTensor& seed, int64_t wanted) {
   const Device device("attention", keep);
   AttentionCall call(device, operands, keep, indices, code);
   AttentionTask& task = call.task;
@@ -257,6 +256,73 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> ops::attention_backward(
   }
   device.run(kernels.backward, task, gradients);
   return {of_q, of_k, of_v, of_bias};
+}
+
+// The CPU's kernels weigh the hidden keys of a block with 0, so a NaN or an infinity in one reaches
+// the results. They then run again on the visible pairs alone. A GPU's kernels do that themselves.
+bool may_have_seen_hidden_keys(at::TensorList results) {
+  return std::any_of(results.begin(), results.end(), [](const Tensor& result) {
+    return !is_asynchronous(result.device()) && std::isnan(number_on_host<double>(result.sum()));
+  });
+}
+
+// A CSR mask of the operands' own lengths, with an entry for each pair that the given one shows.
+struct VisiblePairs {
+  VisiblePairs(at::TensorList operands, const Tensor& given, at::TensorList given_indices,
+               SymIntArrayRef given_code, bool is_causal) {
+    const Format blocks = Format::decode(given_code);
+    const Format cells{Layout::SparseCsr, blocks.shape};
+    const int64_t queries = operands[0].size(-2);
+    const int64_t keys = operands[1].size(-2);
+    const Rearranged all =
+        rearrange(given, given_indices, Rearrangement{blocks, cells}, {.unit = 1}, ops::rearrange);
+    const std::array pattern{all.compressed, all.plain};
+    const SymDimVector by_query = joined(SymDimVector(cells.batch_dim(), 0), {1, 0});
+    const Tensor query = ops::positions(pattern, cells.encode(), by_query);
+    Tensor is_visible = all.values.logical_and(query.lt(queries)).logical_and_(all.plain.lt(keys));
+    if (is_causal) {
+      is_visible.logical_and_(all.plain.le(query));
+    }
+    const auto [offsets, plain, source, largest] =
+        ops::filter(pattern, cells.encode(), is_visible, std::nullopt);
+    const Tensor ends = offsets.slice(0, 1).view({-1, cells.rows()}).slice(1, 0, queries);
+    indices = {at::cat({offsets.slice(0, 0, 1), ends.flatten()}), plain};
+    keep = given.new_ones({1}).expand(plain.sizes());
+    code = cells.with_shape(joined(cells.batch_shape(), {queries, keys})).encode();
+  }
+
+  Tensor keep;
+  std::array<Tensor, 2> indices;
+  FormatCode code;
+};
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> ops::attention(TensorList operands, const Tensor& keep,
+                                          TensorList indices, SymIntArrayRef code, double scale,
+                                          bool is_causal, double dropout_p,
+                                          const OptionalTensor& seed) {
+  auto results = forward_pass(operands, keep, indices, code, scale, is_causal, dropout_p, seed);
+  if (!may_have_seen_hidden_keys(std::get<0>(results))) {
+    return results;
+  }
+  const VisiblePairs mask(operands, keep, indices, code, is_causal);
+  return forward_pass(operands, mask.keep, mask.indices, mask.code, scale, false, dropout_p, seed);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> ops::attention_backward(
+    const Tensor& grad, const Tensor& out, const Tensor& log_sums, TensorList operands,
+    const Tensor& keep, TensorList indices, SymIntArrayRef code, double scale, bool is_causal,
+    double dropout_p, const OptionalTensor& seed, int64_t wanted) {
+  const auto [of_q, of_k, of_v, of_bias] =
+      backward_pass(grad, out, log_sums, operands, keep, indices, code, scale, is_causal, dropout_p,
+                    seed, wanted);
+  if (keep.numel() == 0 || !may_have_seen_hidden_keys({of_q, of_k, of_v, of_bias})) {
+    return {of_q, of_k, of_v, of_bias};
+  }
+  const VisiblePairs mask(operands, keep, indices, code, is_causal);
+  return backward_pass(grad, out, log_sums, operands, mask.keep, mask.indices, mask.code, scale,
+                       false, dropout_p, seed, wanted);
 }
 
 Tensor ops::dropout_keep(const Tensor& positions, double dropout_p, const Tensor& seed) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <tuple>
 
+#include "common/private_api.h"
 #include "common/sizes.h"
 
 namespace sparse_ext::ops {
@@ -31,6 +32,12 @@ bool is_confirmed_sorted(TensorList indices, SymIntArrayRef format);
 std::tuple<Tensor, Tensor, Tensor, Tensor> compress(const Tensor& dense, SymIntArrayRef format,
                                                     bool padded, std::optional<int64_t> nse,
                                                     ScalarType index_dtype);
+
+// Attached to is_stored, unless `nse` was given: how many are true, which the host has waited for.
+struct StoredCount final : internals::Attachment {
+  explicit StoredCount(int64_t total) : count(total) {}
+  const int64_t count;
+};
 
 // Adjoint to each other. scatter_dense needs a coalesced pattern.
 Tensor scatter_dense(const Tensor& values, TensorList indices, SymIntArrayRef format);

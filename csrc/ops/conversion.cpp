@@ -108,15 +108,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> ops::compress(const Tensor& dense, Sy
   device.inclusive_scan(starts);
 
   int64_t total = 0;
+  Sizes sizes{-1, nse.value_or(0)};
   if (padded) {
-    total =
-        grid.matrices * (nse ? *nse : measure(device, starts, grid.matrices, per_matrix).largest);
+    sizes = nse ? sizes : measure(device, starts, grid.matrices, per_matrix);
+    total = grid.matrices * sizes.largest;
   } else {
     total = read_last(device, starts);
   }
   out.allocate(total);
   const Tensor values = device.empty(format.values_shape(total), dense.scalar_type());
   const Tensor is_stored = device.empty({padded ? total : 0}, at::kBool);
+  if (sizes.total >= 0) {
+    internals::attachment_of(is_stored, [&] { return std::make_shared<StoredCount>(sizes.total); });
+  }
   if (total == 0) {
     device.run(device.kernels().patterns.write_offsets, index_array(starts), layout.segments,
                padded, out.view());

@@ -17,6 +17,8 @@ namespace {
 
 std::atomic<const Backend*> cpu_substitute = nullptr;
 
+thread_local int64_t host_waits = 0;
+
 const Backend& backend_for(c10::Device device) {
   if (device.is_cuda()) {
     SPARSE_CHECK(
@@ -174,7 +176,12 @@ Tensor Device::sort(Tensor& keys, int64_t bound) const {
   return order;
 }
 
+int64_t Device::waits_of_this_thread() {
+  return host_waits;
+}
+
 Tensor Device::read_on_host(const Tensor& tensor) const {
+  ++host_waits;
   if (backend_.on_host_wait != nullptr) {
     backend_.on_host_wait();
   }

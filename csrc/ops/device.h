@@ -81,6 +81,7 @@ class Device {
 
   // The only way in which the host waits for a device.
   Tensor read_on_host(const Tensor& tensor) const;
+  static int64_t waits_of_this_thread();
 
  private:
   OperatorName name_;
@@ -89,5 +90,12 @@ class Device {
   c10::DeviceGuard guard_;
   Stream stream_;
 };
+
+// A tensor's one element. The host waits for it.
+template <class T>
+T number_on_host(const Tensor& tensor) {
+  const Tensor number = tensor.to(c10::CppTypeToScalarType<T>::value);
+  return *Device("conversion", number).read_on_host(number).template const_data_ptr<T>();
+}
 
 }  // namespace sparse_ext

@@ -90,7 +90,6 @@ ops::Selected ops::select_lines(TensorList indices, SymIntArrayRef code, const T
   if (has_values) {
     pattern.check_values(*values);
   }
-  pattern.validate();
   NewPattern out(device, to, index_dtype);
   LineSelection task{pattern.compressed(), lines.const_data_ptr<int64_t>(), out.view()};
   const Tensor starts = out.starts();
@@ -112,7 +111,13 @@ ops::Selected ops::select_lines(TensorList indices, SymIntArrayRef code, const T
     device.run(copy_selected, task, bytes_of(in), mutable_bytes_of(copied),
                static_cast<int64_t>(copied.nbytes()) / task.out.nse);
   };
+  if (pattern.tensors()[1].scalar_type() != index_dtype) {
+    pattern.validate();
+  }
   copy(pattern.tensors()[1].to(index_dtype), out.plain);
+  if (pattern.pending_check() == Check::All) {  // Only the lines that were taken.
+    device.run(device.kernels().patterns.check_compressed, task.out, format.coalesced);
+  }
   if (!has_values) {
     return {out.compressed, out.plain, source, largest};
   }

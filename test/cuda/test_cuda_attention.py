@@ -78,13 +78,13 @@ def test_a_bias_of_the_lowest_number_hides_nothing_by_itself(device):
 
 @pytest.mark.parametrize("dtype", TILED, ids=str)
 def test_dropout_keeps_the_same_pairs_in_tiles_and_out_of_them(device, dtype):
-    allowed = torch.rand(32, 48) < 0.8
+    allowed = torch.rand(27, 45) < 0.8
     inputs = [*operands(dtype, 4, 27, 45, kv_heads=2), torch.randn(27, 45)]
     leaves, grad = [each.requires_grad_() for each in inputs], torch.randn(4, 27, 16).to(dtype)
 
     def results(blocksize):
         torch.manual_seed(1)
-        mask = tse.to_ragged(allowed[: 32 if blocksize == 16 else 27], BSR, (blocksize, 16))
+        mask = tse.to_ragged(allowed, BSR, (blocksize, 16))
         out = tse.attention(*leaves[:3], mask, bias=leaves[3], dropout_p=0.3)
         return out, *torch.autograd.grad(out, leaves, grad)
 
@@ -96,7 +96,7 @@ def test_dropout_keeps_the_same_pairs_in_tiles_and_out_of_them(device, dtype):
 def test_lines_that_are_cut(device, dtype, heads, queries, depth):
     """Two masks, whose long lines start on a window's edge and within one."""
     keys = 608
-    allowed = torch.rand(2, 1, 16 * math.ceil(queries / 16), keys) < 0.5
+    allowed = torch.rand(2, 1, queries, keys) < 0.5
     allowed[0, :, :, 32:80] = allowed[1, :, :, 256:512] = False
     q, k, v = (
         each.unflatten(0, (2, -1))
@@ -112,7 +112,7 @@ def test_lines_that_are_cut(device, dtype, heads, queries, depth):
 def test_the_gradients_of_a_token_that_sees_all_and_is_seen_by_all(
     device, dtype, heads, depth, width
 ):
-    allowed = torch.eye(288, dtype=torch.bool)
+    allowed = torch.eye(283, dtype=torch.bool)
     allowed[20], allowed[:, 20] = True, True
     inputs = operands(dtype, heads[1], 283, 283, depth, width, kv_heads=heads[0])
     check(*inputs, tse.to_ragged(allowed, BSR, 16))

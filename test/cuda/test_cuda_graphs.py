@@ -70,7 +70,7 @@ MAKERS = {
     "deepcopy": lambda r, _: copy.deepcopy(r),
     "reshape": lambda r, _: r.reshape(2, 8),
     "cat": lambda r, _: tse.cat([r, r]),
-    "conversion": lambda r, _: tse.to_ragged(tse.to_sparse_csr(r.to_dense(), nse=4), CSR),
+    "conversion": lambda r, _: tse.to_ragged(r.to_padded(), CSR),
     "copy in place": lambda r, own: (own.plain_indices.copy_(r.plain_indices), own)[1],
 }
 

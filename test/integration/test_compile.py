@@ -208,14 +208,6 @@ def test_one_graph_serves_every_layer(layout, growth, dynamic):
     assert torch._dynamo.config.force_parameter_static_shapes  # Other modules are as before.
 
 
-def test_a_fill_that_cannot_apply_warns_while_tracing():
-    compiled = torch.compile(
-        lambda r, x: tse.masked_matmul(x, x, r, fill=1).values, backend="eager", fullgraph=True
-    )
-    with pytest.warns(UserWarning, match="fill has no effect"):
-        compiled(RAGGED[0].build(), torch.randn(SHAPE))
-
-
 def test_a_compiled_transform_and_iteration():
     def function(r, x):
         return torch.func.grad(lambda x: sum((m @ x).sin().sum() for m in r))(x)

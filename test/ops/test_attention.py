@@ -116,7 +116,7 @@ def test_large_logits_and_rows_with_no_key(device):
 
 @pytest.mark.parametrize("flag", [True, False])
 def test_expanded_values(device, flag):
-    mask = mask_for((), 32, 32, (16, 16), density=1)
+    mask = mask_for((), 30, 30, (16, 16), density=1)
     mask = mask.with_values(torch.tensor(flag).expand(mask.values.shape))
     check(*(each.clone() for each in torch.randn(3, 30, 64).half()), mask)
 
@@ -231,7 +231,8 @@ def assert_mask(mask, allowed, blocksize):
     padding = 0, -allowed.shape[-1] % blocksize[1], 0, -allowed.shape[-2] % blocksize[0]
     padded = torch.nn.functional.pad(allowed, padding)
     assert (mask.layout, mask.dtype, mask.blocksize) == (BSR, torch.bool, blocksize)
-    oracle.assert_means(mask, padded, padded)
+    assert mask.shape == allowed.shape
+    oracle.assert_means(oracle.in_whole_blocks(mask), padded, padded)
 
 
 lengths = st.integers(0, 20)

@@ -38,3 +38,13 @@ def test_a_wide_matrix_keeps_no_offset_for_each_column(device):
     with torch.profiler.profile(profile_memory=True) as profile:
         tse.matmul(x, r)
     assert 0 < sum(event.nbytes() for event in profile.profiler.kineto_results.events()) < 10**5
+
+
+@pytest.mark.parametrize("subscript", [1, slice(0, 2), torch.tensor([1, 0])], ids=type)
+def test_rows_of_the_callers_own_arrays_are_all_that_is_read(subscript):
+    plain = torch.tensor([0, 1, 2])
+    r = tse.RaggedSparse(torch.arange(4), plain, torch.ones(3), (3, 3), CSR)
+    plain[2] = 99  # Only a pass over all entries could find this.
+    assert torch.equal(r[subscript].to_dense(), torch.eye(3)[subscript])
+    with pytest.raises(RuntimeError, match="sparse_ext::"):
+        r[1:].to_dense()

@@ -153,8 +153,6 @@ def test_filter_and_coordinates(device, case):
 def test_filter_takes_a_comparison(device):
     r = Case(CSR, (30, 40), ragged=True).build(exact=False)
     assert torch.equal(r.filter(r > 0.5).values, r.values[r.values > 0.5])
-    with pytest.raises(TypeError, match="another pattern"):
-        r.filter(r.clone() > 0)
     with pytest.raises(RuntimeError, match="filter: expected keep to have one bool for each"):
         r.filter(r.values)
 

@@ -133,10 +133,10 @@ def test_the_constructor_checks_its_arguments(host_device, changes, detail):
         tse.RaggedSparse(**arguments)
 
 
-@pytest.mark.parametrize("function", [torch.det, lambda r: tse.masked_matmul(r, r, torch.eye(2))])
-def test_where_only_a_tensor_will_do(function):
+def test_where_only_a_tensor_will_do():
+    r = tse.to_ragged(torch.eye(2), CSR)
     with pytest.raises(TypeError, match="expected a tensor here, got a RaggedSparse"):
-        function(tse.to_ragged(torch.eye(2), CSR))
+        tse.masked_matmul(r, r, torch.eye(2))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_scipy_may_drop_the_zeros_of_what_it_was_given(case):
     pytest.importorskip("scipy")
     s = case.build()
     values = oracle.values_of(s).clone()
-    values.view(-1)[: values.numel() // 2] = 0
+    values.view(-1)[values.numel() // 2 :] = 0
     sibling = with_values(s, values)
     before = [dense_of(each) for each in (s, sibling)]
     tse.to_scipy(sibling).eliminate_zeros()

@@ -102,3 +102,9 @@ def test_an_exported_program_of_array_operations(name):
     assert_close(list(outputs), EXPECTED["arrays"])
     (grad,) = torch.autograd.grad(sum(out.sin().sum() for out in outputs), x)
     assert_close(grad, EXPECTED["arrays_grad"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_plan():
+    expected = [[0, 0, 2, 0], [0, 8, 0, 0], [0, 0, 0, 0], [0, 5, 0, 0]]
+    for plan in torch.load(FOLDER / "plans.pt", weights_only=True):
+        assert plan(torch.tensor([1.0, 2, 4, 8])).to_dense().tolist() == expected

@@ -13,7 +13,6 @@ def reference(q, k, v, allowed, scale=None, bias=None, is_causal=False):
     q, k, v = (each.double() for each in (q, k, v))
     if q.dim() > 2 and k.dim() > 2 and 1 < k.shape[-3] < q.shape[-3]:
         k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
-    allowed = allowed[..., : q.shape[-2], : k.shape[-2]]
     scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     scores = scores if bias is None else scores + bias.double()
     scores, allowed = torch.broadcast_tensors(scores, allowed.tril() if is_causal else allowed)
@@ -37,6 +36,10 @@ def check(q, k, v, mask, **options):
 def mask_for(batch, queries, keys, blocksize=None, kind=(BSR, True), **options):
     sides = blocksize or (1, 1)
     matrix = [-(-size // side) * side for size, side in zip((queries, keys), sides, strict=True)]
-    return Case(
-        kind[0], (*batch, *matrix), (), blocksize, kind[1], dtype=torch.bool, **options
-    ).build()
+    case = Case(kind[0], (*batch, *matrix), (), blocksize, kind[1], dtype=torch.bool, **options)
+    if matrix == [queries, keys]:
+        return case.build()
+    # Only a ragged mask can overhang. It has True there too, which must not be read.
+    arrays = oracle.arrays_of(case.but(ragged=True).build())
+    mask = tse.RaggedSparse(*arrays, (*batch, queries, keys), kind[0])
+    return mask if kind[1] else mask.to_padded()

@@ -6,6 +6,7 @@ Each comes with the megabytes of address space that it may add, which also count
 import contextlib
 import functools
 import json
+import operator
 import re
 import resource
 import warnings
@@ -224,6 +225,43 @@ def strided_to_coo(kind):
         yield name, 24, lambda x=x: tse.to_sparse_coo(x)
 
 
+def two_sparse_operands(kind):
+    """Broadcast in full or in the other's blocks, an operand would take over 200 MB."""
+    side = 500_000
+    if kind[0] not in BLOCKED:
+        column, row = scattered((side, 1), kind, 100), scattered((1, side), kind, 100)
+        yield "an outer product", 48, with_backward(lambda s: tse.mul(s, row), column)
+    s = scattered((16_000, 16_000), kind, 30_000)
+    blocks = tse.to_ragged(scattered(s.shape, (CSR, True), 10), BSR, 16)
+    yield "blocks * elements", 24, with_backward(lambda s: tse.mul(blocks, s), s)
+    yield "elements * blocks", 24, with_backward(lambda s: tse.mul(s, blocks), s)
+    order = oriented(kind)
+    wide = scattered((100, 2 * 10**7)[::order], kind)
+    tall = wide.mT if kind[0] != COO else tse.transpose(wide, 0, 1)
+    gram = with_backward(lambda s: tse.matmul(*(s, tall)[::order]), wide)
+    yield "a @ a.mT", 24, gram
+
+
+def large_strided_operands(kind):
+    """A copy of the strided tensor would take 100 MB, or 900 MB."""
+    if kind[1]:
+        r, x = scattered((5000, 5000), kind, 10), torch.empty(5000, 5000)
+        for assign in (operator.iadd, operator.isub, operator.imul):
+            yield assign.__name__, 8, functools.partial(assign, x, r)
+        r, row = scattered((30_000, 30_000), kind), torch.rand(30_000).expand(30_000, -1)
+        for function in (torch.gt, torch.mul, torch.minimum, torch.pow):
+            yield function.__name__, 8, functools.partial(function, r, row)
+
+
+def built_in_pieces(kind):
+    """The plan's blocks take 195 MB, and the mask 292 MB."""
+    if kind == (BSR, True):
+        indices, values = torch.randint(32_000, (2, 50_000)), torch.ones(50_000)
+        options = {"layout": BSR, "blocksize": 32}
+        yield "a plan", 220, lambda: tse.TripletPlan(indices, (32_000, 32_000), **options)(values)
+        yield "a window", 380, lambda: tse.window_mask(2**20, 2**20, 256)
+
+
 GROUPS = {
     group.__name__: group
     for group in (
@@ -234,6 +272,9 @@ GROUPS = {
         mostly_unread_operands,
         against_the_layout,
         strided_to_coo,
+        two_sparse_operands,
+        large_strided_operands,
+        built_in_pieces,
     )
 }
 

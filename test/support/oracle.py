@@ -77,8 +77,24 @@ def _spread(s, position, values):
     return values.new_zeros(cells, *values.shape[1:]).index_add(0, position, values).view(s.shape)
 
 
+def in_whole_blocks(s):
+    """`s` itself, unless it is a mask whose last blocks overhang its shape."""
+    if (
+        not isinstance(s, RaggedSparse)
+        or s.dtype != torch.bool
+        or s.values.dim() != 3
+        or s.dense_dim
+    ):
+        return s
+    sides = [-(-size // side) * side for size, side in zip(s.shape[-2:], s.blocksize, strict=True)]
+    is_whole = sides == list(s.shape[-2:])
+    return s if is_whole else RaggedSparse(*arrays_of(s), (*s.shape[:-2], *sides), s.layout)
+
+
 def dense_of(s):
     """In a wide dtype."""
+    if (whole := in_whole_blocks(s)) is not s:
+        return dense_of(whole)[..., : s.shape[-2], : s.shape[-1]]
     position, values = cells_of(s)
     dense = _spread(s, position, wide(values))
     return dense.clamp(max=1) if s.dtype == torch.bool else dense

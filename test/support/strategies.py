@@ -133,6 +133,11 @@ class Case:
         values = self._values(plain.shape, exact)
         if self.ragged:
             return RaggedSparse(*indices, values, self.shape, self.layout)
+        if batch and values.numel() > 0:  # A zero before a matrix's first gap might be padding.
+            is_leading = mask.flatten(1).cumprod(1).bool()[mask.flatten(1)].view(plain.shape)
+            firsts = values[(..., *[0] * (values.dim() - plain.dim()))]
+            wide = firsts.to(torch.complex128 if self.dtype.is_complex else torch.float64)
+            firsts.copy_(wide.masked_fill(is_leading & (wide == 0), 1))
         return torch.sparse_compressed_tensor(*indices, values, self.shape, layout=self.layout)
 
 

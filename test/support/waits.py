@@ -25,7 +25,7 @@ def forward_and_backward(function, *leaves):
         """In place, for the replay of a graph."""
         with torch.no_grad():
             for leaf in leaves:
-                (leaf if leaf.layout == torch.strided else oracle.values_of(leaf)).mul_(-1.5)
+                (leaf if leaf.layout == torch.strided else oracle.values_of(leaf)).mul_(1.5)
 
     call.change_inputs = change_inputs
     return call
@@ -51,6 +51,27 @@ def products(case):
     s, leaf = as_leaf(case.build(exact=False))
     x = torch.randn(SHAPE, dtype=case.dtype, requires_grad=True)
     return forward_and_backward(lambda: tse.matmul(x, s) + tse.matmul(tse.softmax(s), x), leaf, x)
+
+
+def padded(layout, is_copied):
+    """The host does not know how much padding a copy has."""
+    r = Case(
+        layout, SHAPE, blocksize=(4, 4) if layout in BLOCKED else None, ragged=True, density=0.1
+    )
+    s = r.build(exact=False).to_padded()
+    s, x = (s.clone() if is_copied else s).requires_grad_(), torch.randn(SHAPE).double()
+
+    def function():
+        scores = tse.softmax(tse.masked_matmul(x, x, s))
+        sums = tse.mean(s, 2, True, stored_only=True) + tse.amax(tse.mul(s, x), 2, True)
+        return (
+            tse.matmul(s, x, reduce="mean")
+            + tse.matmul(x, tse.softmax(s))
+            + tse.matmul(scores, x)
+            + sums
+        )
+
+    return forward_and_backward(function, s, x.requires_grad_())
 
 
 def attention(case):
@@ -110,6 +131,9 @@ for each in every_kind(SHAPE, (4, 4), density=0.1)[1:]:
 for each in every_kind(SHAPE, (4, 4), density=0.1)[5:]:
     for maker in (arrays, fused_attention):
         without_waits[f"{maker.__name__}-{name_of(each)}"] = functools.partial(maker, each)
+for each in (CSR, BSR):
+    for copied in (False, True):
+        without_waits[f"padded-{each}-{copied}"] = functools.partial(padded, each, copied)
 for dense_shape in [(5,), (2, 5)]:
     for each in every_kind((2, 4, 4), dense_shape=dense_shape)[1:]:
         without_waits[f"hybrid-mask-{name_of(each)}"] = functools.partial(hybrid_mask, each)

@@ -1,10 +1,11 @@
 """Turns what users pass into what operators take, and names the called function in errors."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
 from numbers import Number
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, TypeVar, Union
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 # An (ndim, n) array, or a vector for each dimension.
 Triplets = Union[Tensor, "ndarray", Sequence[Union[Tensor, "ndarray", Sequence[int]]]]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _OPERATOR = re.compile(r"^sparse_ext::\S+: ")
 _WRONG_TYPE = re.compile(r"^sparse_ext::\S+\(\) (?:Expected|expected) (.*)")
@@ -46,6 +49,26 @@ def integer(name: str, argument: str, value: Any) -> int:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, (int, float, complex, Number, torch.SymInt, torch.SymFloat))
+
+
+def as_alpha(alpha: Any) -> Any:
+    """Like torch, operators take a NumPy scalar or a 0-d tensor for a number."""
+    is_array = not isinstance(alpha, (int, float, complex)) and getattr(alpha, "ndim", None) == 0
+    return alpha.item() if is_array and not getattr(alpha, "requires_grad", False) else alpha
+
+
+def with_torchs_names(options: dict[str, Any]) -> dict[str, Any]:
+    """torch's functions also take NumPy's names for two arguments."""
+    names = {"axis": "dim", "keepdims": "keepdim"}
+    return {key if names.get(key, key) in options else names[key]: x for key, x in options.items()}
+
+
+def takes_numpys_names(function: F) -> F:
+    @functools.wraps(function)
+    def renaming(*arguments: Any, **options: Any) -> Any:
+        return function(*arguments, **(with_torchs_names(options) if options else options))
+
+    return renaming  # type: ignore[return-value]
 
 
 def wrapped_dim(name: str, dim: int, rank: int) -> int:

@@ -3,8 +3,12 @@
 from typing import NoReturn
 
 
+def refusal(what: str, instead: str) -> str:
+    return f"sparse_ext::RaggedSparse: {what} is not supported; use {instead}"
+
+
 def refuse(what: str, instead: str) -> NoReturn:
-    raise TypeError(f"sparse_ext::RaggedSparse: {what} is not supported; use {instead}")
+    raise TypeError(refusal(what, instead))
 
 
 def filling_message(name: str, what: str) -> str:

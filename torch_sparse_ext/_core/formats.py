@@ -40,6 +40,11 @@ class Format(NamedTuple):
     def of_ragged(values: torch.Tensor, shape: Sequence[int], layout: torch.layout) -> "Format":
         if layout in BLOCKED:
             blocksize = values.shape[1], values.shape[2]
+            if values.dtype == torch.bool and values.dim() == 3:  # A mask's blocks may overhang.
+                sides = (
+                    -(-n // side) * side for n, side in zip(shape[-2:], blocksize, strict=True)
+                )
+                shape = (*shape[:-2], *sides)
             return Format(layout, True, blocksize, values.dim() - 3, tuple(shape))
         return Format(layout, True, (1, 1), values.dim() - 1, tuple(shape))
 

@@ -13,6 +13,7 @@ from .formats import BLOCKED, LAYOUTS, Format
 PLAIN, COMPACT = 1, 2  # The versions. Only a module's state can be compact.
 ARRAYS = ("compressed_indices", "plain_indices", "values")
 KEYS = ("format", *ARRAYS)
+HAS_TRUE_SHAPE = "has_true_shape"  # One more key in the pickle of a mask in blocks.
 NOTICE = "This model has sparse layers: import torch_sparse_ext.huggingface before you load it"
 
 

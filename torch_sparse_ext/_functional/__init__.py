@@ -1,3 +1,13 @@
 """The public functions, a file for each family. Each file also adds RaggedSparse's methods."""
 
-from . import diagonals, elementwise, indexing, joining, products, reductions, shapes, softmax  # noqa: F401
+from . import (  # noqa: F401
+    diagonals,
+    elementwise,
+    in_place,
+    indexing,
+    joining,
+    products,
+    reductions,
+    shapes,
+    softmax,
+)

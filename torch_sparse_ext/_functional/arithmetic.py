@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.arguments import is_number, run
+from .._core.arguments import as_alpha, is_number, run
 from .._core.errors import refuse_to_fill
 from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse, is_sparse
@@ -28,7 +28,7 @@ def add(a: Operand, b: Operand, *, alpha: complex = 1) -> Sparse:
     With a strided operand the result is strided. The only number that can be added is 0.
     """
     _check("add", a, b)
-    return _added(a, b, alpha)
+    return _added(a, b, as_alpha(alpha))
 
 
 def _added(a: Any, b: Any, alpha: Any) -> Sparse:

@@ -12,8 +12,17 @@ from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse
 from .conversion import ragged_from
 from .joining import cat
+from .masks import with_matrices_of
 
 _PAIRS_AT_ONCE = 2**21
+
+
+def _check_lengths(mask: RaggedSparse, queries: int, keys: int) -> None:
+    if mask.shape[-2] != queries or mask.shape[-1] != keys:
+        raise RuntimeError(
+            f"sparse_ext::attention: expected a mask whose matrices are ({queries}, {keys}), got "
+            f"shape {list(mask.shape)}"
+        )
 
 
 def attention(
@@ -29,11 +38,13 @@ def attention(
 ) -> Tensor:
     """Like `scaled_dot_product_attention` with the dense form of a sparse, bool `mask`.
 
-    `k` and `v` may have fewer heads than `q`. The mask's matrices may be rounded up to whole
-    blocks. `bias` is added to the scores. A row with no key gives zeros.
+    `k` and `v` may have fewer heads than `q`. `bias` is added to the scores. A hidden key takes no
+    part, and a row with no key gives zeros.
     """
     options = {"scale": scale, "bias": bias, "is_causal": is_causal, "dropout_p": dropout_p}
     if isinstance(mask, RaggedSparse):
+        if not mask._may_be_rounded and all(isinstance(x, Tensor) and x.dim() > 1 for x in (q, k)):
+            _check_lengths(mask, q.shape[-2], k.shape[-2])
         return mask._call("attention", ops._ragged.attention, q, k, v, *options.values())
     return run("attention", ops.attention.default, q, k, v, mask, **options)
 
@@ -52,7 +63,8 @@ def window_mask(
     arrays = run(
         "window_mask", ops._ragged.window_mask, *sizes, torch.empty(0, device=device).device
     )
-    return RaggedSparse._from_operator(arrays, torch.sparse_bsr)
+    lengths = integers("window_mask", "a length", (q_len, kv_len))
+    return with_matrices_of(RaggedSparse._from_operator(arrays, torch.sparse_bsr), lengths)
 
 
 def block_mask(
@@ -102,4 +114,4 @@ def block_mask(
         cat([piece(rows, columns) for columns in keys.split(across * width)], -1)
         for rows in queries.split(blocks // across * height)
     )
-    return cat(strips, -2)
+    return with_matrices_of(cat(strips, -2), sizes[2:])

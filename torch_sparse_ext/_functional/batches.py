@@ -59,7 +59,7 @@ def is_part(index: Any) -> bool:
 
 
 def part(arrays: Arrays, format: Format, index: Any) -> tuple[Arrays, Sequence[int]]:
-    """The arrays and shape of `r[index]`."""
+    """The arrays of `r[index]`, and what remains of the first dimension."""
     compressed, plain, values = arrays
     start, _, length = cut(index, format.shape[0])
     stop = start + length
@@ -73,7 +73,7 @@ def part(arrays: Arrays, format: Format, index: Any) -> tuple[Arrays, Sequence[i
         plain.narrow(0, first, last - first),
         values.narrow(0, first, last - first),
     )
-    return selected, ((length,) if isinstance(index, slice) else ()) + format.shape[1:]
+    return selected, (length,) if isinstance(index, slice) else ()
 
 
 def items(arrays: Arrays, format: Format) -> list[Arrays]:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from .._core.arguments import Triplets, block_sides, index_tensors, run
+from .._core.arguments import Triplets, block_sides, index_tensors, integers, run
 from .._core.formats import BLOCKED, Blocksize
 from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse, is_sparse
 from .front import call, call_for_several
+from .masks import with_matrices_of
 
 
 def _to_compressed(
@@ -39,9 +41,8 @@ def to_sparse_csr(
 ) -> Tensor:
     """A CSR tensor from a strided or sparse one, whose matrices may differ in NSE.
 
-    Each matrix is filled up with explicit zeros to `nse`, or else to the largest NSE. No gradient
-    flows through them to `x`, but later operators cannot tell them from stored zeros: `softmax`
-    counts them, for one. `to_ragged` does not pad.
+    Each matrix is filled up with explicit zeros to `nse`, or else to the largest NSE. This
+    library's operators know that padding, and take no account of it. `to_ragged` does not pad.
     """
     return _to_compressed("to_sparse_csr", torch.sparse_csr, x, None, dense_dim, nse, index_dtype)
 
@@ -106,14 +107,41 @@ def to_ragged(
     dense_dim: int | None = None,
     mask: Sparse | None = None,
     index_dtype: torch.dtype | None = None,
+    keep_zeros: bool | None = None,
 ) -> RaggedSparse:
     """A batch with no padding, from a strided or sparse tensor.
 
     From strided, whatever is `!= 0` is stored; from sparse, whatever was. A bool `mask`, of `x`'s
     shape without its dense dimensions, sets the pattern instead, and `x` is zeroed outside it. A
     sparse mask gives the positions that it stores, and zeroes `x` where it stores False.
+
+    Padding is dropped. Zeros that cannot be told from it raise an error, unless `keep_zeros` is
+    True. If it is False, all entries that are zero go.
     """
-    return ragged_from("to_ragged", x, layout, blocksize, dense_dim, mask, index_dtype)
+    options = layout, blocksize, dense_dim, mask, index_dtype
+    if (
+        mask is None
+        and not dense_dim
+        and (whole := _in_whole_blocks(x, layout, blocksize)) is not x
+    ):
+        return with_matrices_of(ragged_from("to_ragged", whole, *options), x.shape[-2:])
+    r = ragged_from("to_ragged", x, *options, keeps_zeros=keep_zeros is not None)
+    if keep_zeros is None or keep_zeros:
+        return r
+    is_nonzero = r.values != 0
+    return r.filter(is_nonzero.flatten(1).any(1) if is_nonzero.dim() > 1 else is_nonzero)
+
+
+def _in_whole_blocks(x: Any, layout: torch.layout, blocksize: Blocksize | None) -> Any:
+    """A strided mask with False up to the end of its last blocks. Anything else stays as it is."""
+    is_mask = isinstance(x, Tensor) and x.dtype == torch.bool and x.layout == torch.strided
+    if not is_mask or x.dim() < 2 or layout not in BLOCKED or blocksize is None:
+        return x
+    sides = (integers("to_ragged", "blocksize", block_sides(blocksize)) * 2)[:2]
+    if not sides or min(sides) < 1:
+        return x
+    rows, columns = (-size % side for size, side in zip(x.shape[-2:], sides, strict=True))
+    return functional.pad(x, (0, columns, 0, rows)) if rows or columns else x
 
 
 def ragged_from(
@@ -124,6 +152,8 @@ def ragged_from(
     dense_dim: int | None = None,
     mask: Sparse | None = None,
     index_dtype: torch.dtype | None = None,
+    *,
+    keeps_zeros: bool = False,
 ) -> RaggedSparse:
     """`to_ragged` on behalf of the function `name`."""
     if mask is not None and is_sparse(mask):
@@ -132,8 +162,15 @@ def ragged_from(
         return call_for_several(name, ops._ragged.at_mask, operands, strided, *asked, layout=layout)
     options = layout, block_sides(blocksize), dense_dim, mask, index_dtype
     if isinstance(x, RaggedSparse):
+        if (
+            x._overhangs()
+            and options[:1] == (x.layout,)
+            and all(each is None for each in options[1:])
+        ):
+            return x
         return x._call(name, ops._ragged.to_ragged, *options, layout=layout)
-    return RaggedSparse._from_operator(run(name, ops._ragged.from_tensor, x, *options), layout, x)
+    arrays = run(name, ops._ragged.from_tensor, x, *options, keeps_zeros)
+    return RaggedSparse._from_operator(arrays, layout, x)
 
 
 def from_triplets(

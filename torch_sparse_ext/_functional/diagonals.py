@@ -24,19 +24,19 @@ def diag(v: Tensor) -> RaggedSparse:
 
 def _triangle(name: str, s: S, diagonal: int) -> S:
     if isinstance(s, RaggedSparse):
-        return s._call(name, ops._ragged.triangle, diagonal, name == "tril")
+        result = s._call(name, ops._ragged.triangle, diagonal, name == "tril")
+        result.shape = s.shape  # A mask comes back in whole blocks.
+        return result
     return call(name, s, diagonal)
 
 
-@method("tril", also=[torch.tril])
 def tril(s: S, diagonal: int = 0) -> S:
-    """Like `torch.tril`. Entries above the triangle go, and blocks on its edge get zeros."""
+    """Each matrix's lower triangle. Blocks become single elements, except in a bool mask."""
     return _triangle("tril", s, diagonal)
 
 
-@method("triu", also=[torch.triu])
 def triu(s: S, diagonal: int = 0) -> S:
-    """Like `torch.triu`. Entries below the triangle go, and blocks on its edge get zeros."""
+    """Each matrix's upper triangle. Blocks become single elements, except in a bool mask."""
     return _triangle("triu", s, diagonal)
 
 
@@ -69,3 +69,15 @@ def _diagonal_method(
     if dim1 is None and dim2 is None:
         return diagonal(self, offset)
     return _torchs_diagonal(self, offset, dim1 or 0, 1 if dim2 is None else dim2)
+
+
+def _add_torchs_triangle(name: str) -> None:
+    @method(name, also=[getattr(torch, name)])
+    def triangle(r: RaggedSparse, diagonal: int = 0) -> RaggedSparse:
+        """Of the last two dimensions, even if they are dense ones."""
+        matrices = r if r.dense_dim == 0 else to_ragged(r, r.layout, dense_dim=0)
+        return _triangle(name, matrices, diagonal)
+
+
+_add_torchs_triangle("tril")
+_add_torchs_triangle("triu")

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._core.arguments import is_number
+from .._core.arguments import as_alpha, is_number
 from .._core.errors import filling_message, refuse, refuse_to_fill
 from .._core.library import ops
 from .._internals import tensors
 from .._ragged.array import RaggedSparse, is_sparse, method
 from .._ragged.attributes import TensorAttributes
 from .._ragged.methods import TORCH_FUNCTIONS, Function, implements, implements_operator
+from . import masks
 from .arithmetic import add, mul
 from .front import call_for_several
 
@@ -62,14 +63,33 @@ def _require_zero(name: str, keeps_zero: Any) -> None:
         refuse_to_fill(name, f"{name} with this operand")
 
 
+def _as_rounded(x: Any, dtype: torch.dtype) -> Any:
+    """An operand as an operator on values of that dtype sees it, as far as its sign goes."""
+    if isinstance(x, Tensor):
+        is_weak = x.dim() == 0 and x.is_floating_point() and dtype.is_floating_point
+        return x.to(dtype) if is_weak else x
+    if isinstance(x, float) and not dtype.is_complex:
+        limits = torch.finfo(dtype if dtype.is_floating_point else torch.get_default_dtype())
+        return 0.0 if abs(x) <= limits.tiny * limits.eps / 2 else x
+    if type(x) is int and dtype != torch.bool and not (dtype.is_floating_point or dtype.is_complex):
+        lowest = torch.iinfo(dtype).min
+        return (x - lowest) % (torch.iinfo(dtype).max - lowest + 1) + lowest
+    return x
+
+
 def _with_operand(name: str, function: Function, r: Any, x: Any, keeps_zero: Function) -> Any:
     """`function(values, x)`, where `x` is a number, or a strided tensor read at the pattern."""
     if not (is_number(x) or isinstance(x, Tensor)) or is_sparse(x):
         refuse(f"{name} with a {type(x).__name__}", "a number or a strided tensor")
-    _require_zero(name, keeps_zero(x))
-    if isinstance(x, Tensor) and x.dim() > 0:
+    is_array = isinstance(x, Tensor) and x.dim() > 0
+    if is_array:  # What an expanded tensor repeats is looked at once.
+        _require_zero(name, keeps_zero(x[tuple(slice(None if n else 1) for n in x.stride())]))
         r = r.expand(torch.broadcast_shapes(r.shape, x.shape))
+        r = r._cropped(r._in_whole_blocks()) if r._overhangs() else r
         x = r._call(name, ops._ragged.read, x)
+    else:
+        x = as_alpha(x) if is_number(x) else x
+        _require_zero(name, keeps_zero(x) & keeps_zero(_as_rounded(x, r.dtype)))
     return r._with(function(r.values, x))
 
 
@@ -88,6 +108,8 @@ def _binary(
 
     def ours(a: Any, b: Any) -> Any:
         b = _operand(b)
+        if patterns and masks.overhangs(a) and (whole := masks.enlarged_for(a, b)) is not None:
+            return masks.on_whole_blocks(a, lambda mask: ours(mask, whole))
         if is_sparse(a) and is_sparse(b) and patterns:
             return _on_two_patterns(name, function, a, b, patterns == "intersection")
         if isinstance(a, RaggedSparse):
@@ -116,7 +138,7 @@ def _add(a: Any, b: Any, *, alpha: Any = 1) -> Any:
 
 
 def _sub(a: Any, b: Any, *, alpha: Any = 1) -> Any:
-    return add(a, _operand(b), alpha=-alpha)
+    return add(a, _operand(b), alpha=-as_alpha(alpha))
 
 
 def _mul(a: Any, b: Any) -> Any:
@@ -174,27 +196,12 @@ def _hardtanh(r: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool
 
 @implements(functional.threshold, torch.threshold)
 def _threshold(r: Any, threshold: float, value: float, inplace: bool = False) -> Any:
-    _require_zero("threshold", threshold < 0 or value == 0)
+    _require_zero("threshold", _as_rounded(threshold, r.dtype) < 0 or value == 0)
     return r._with(functional.threshold(r.values, threshold, value, inplace))
 
 
-@implements(Tensor.add_, Tensor.__iadd__)
-def _add_to_strided(x: Tensor, r: Any, *, alpha: Any = 1) -> Tensor:
-    return x.copy_(_add(x, r, alpha=alpha))
-
-
-@implements(Tensor.sub_, Tensor.__isub__)
-def _subtract_from_strided(x: Tensor, r: Any, *, alpha: Any = 1) -> Tensor:
-    return x.copy_(_sub(x, r, alpha=alpha))
-
-
-@implements(Tensor.mul_, Tensor.__imul__)
-def _multiply_strided(x: Tensor, r: Any) -> Tensor:
-    return x.copy_(_mul(x, r).to_dense())
-
-
 def _cast(dtype: torch.dtype) -> Function:
-    return lambda r: r.to(dtype)
+    return lambda r, memory_format=None: r.to(dtype)
 
 
 _KEEP_ZERO = """
@@ -211,7 +218,7 @@ _FUNCTIONS_THAT_KEEP_ZERO = """
     celu dropout elu gelu hardshrink hardswish imag leaky_relu mish real relu6 selu silu
     softshrink softsign tanhshrink
 """
-_FUNCTIONS_THAT_FILL = "hardsigmoid log_softmax logsigmoid softplus"
+_FUNCTIONS_THAT_FILL = "hardsigmoid logsigmoid softplus"
 
 for _name in _KEEP_ZERO.split():
     method(_name)(_unary(_name))

@@ -6,19 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import integer, run, tensor_of, wrapped_dim
+from .._core.arguments import integer, run, takes_numpys_names, tensor_of, wrapped_dim
 from .._core.errors import refuse
 from .._core.formats import BLOCKED, COLUMN_MAJOR, TRANSPOSED
 from .._core.library import ops
-from .._ragged.array import RaggedSparse, Sparse, method
-from . import batches
+from .._ragged.array import RaggedSparse, Sparse, is_sparse, method
+from . import batches, masks
 from .batches import NAME, bad_subscript
+from .conversion import ragged_from
 from .front import S, call
 
 
 @method("index_select", also=[torch.index_select])
+@takes_numpys_names
 def index_select(s: S, dim: int, index: Tensor) -> S:
     """Like `torch.index_select`. The layout is kept."""
+    if masks.overhangs(s) and wrapped_dim("index_select", dim, s.ndim) < s.ndim - 2:
+        return masks.on_whole_blocks(s, lambda mask: mask.index_select(dim, index))
     return call("index_select", s, dim, index)
 
 
@@ -93,8 +97,13 @@ def _subscript(r: RaggedSparse, index: object) -> Sparse:
     """
     items = [_as_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     if r.ndim - r.dense_dim > 2 and len(items) == 1 and batches.is_part(items[0]):
-        return RaggedSparse._of(*batches.part(r._arguments()[:3], r._format(), items[0]), r.layout)
-    r, items = _with_flat_mask(r, _one_for_each_dim(items, r))
+        format = r._format()
+        arrays, batch = batches.part(r._arguments()[:3], format, items[0])
+        return RaggedSparse._of(arrays, (*batch, *r.shape[1:]), r.layout)
+    items = _one_for_each_dim(items, r)
+    if r._overhangs() and all(type(i) is slice and i == slice(None) for i in items[-2:]):
+        return masks.on_whole_blocks(r, lambda mask: mask[tuple(items)])
+    r, items = _with_flat_mask(r, items)
     own = [item for item in items if item is not None]
     slices: list[int] = []
     listed: tuple[int, Tensor | None] = (0, None)
@@ -156,11 +165,13 @@ def _slices_along(r: RaggedSparse, dim: int) -> tuple[Sparse, ...]:
 
 
 @method("unbind", also=[torch.unbind])
+@takes_numpys_names
 def _unbind(self: RaggedSparse, dim: int = 0) -> tuple[Sparse, ...]:
     return _slices_along(self, wrapped_dim("unbind", dim, self.ndim))
 
 
 @method("select", also=[torch.select])
+@takes_numpys_names
 def _select(self: RaggedSparse, dim: int, index: int) -> Sparse:
     before = [slice(None)] * wrapped_dim("select", dim, self.ndim)
     return self[(*before, integer("select", "index", index))]
@@ -168,12 +179,28 @@ def _select(self: RaggedSparse, dim: int, index: int) -> Sparse:
 
 @method("filter")
 def _filter(self: RaggedSparse, keep: Sparse) -> RaggedSparse:
-    """Only the entries where `keep`, a bool for each, is true. It may be like `r > 0.5`."""
-    if isinstance(keep, RaggedSparse):
-        if keep.plain_indices is not self.plain_indices:
-            refuse("a filter with another pattern", "`r * mask`")
-        keep = keep.values
-    return self._call("filter", ops._ragged.filter, keep)
+    """Only the entries where `keep` is true: a bool for each, or a sparse one like `r > 0.5`."""
+    if is_sparse(keep):
+        keep = _at_entries(self, keep)
+    result = self._call("filter", ops._ragged.filter, keep)
+    result.shape = self.shape  # A mask comes back in whole blocks.
+    return result
+
+
+def _at_entries(r: RaggedSparse, keep: Sparse) -> Tensor:
+    """A sparse condition at the entries of `r`. Where it has none, it is false."""
+    if keep.shape != r.shape or keep.dtype != torch.bool or r.values.dim() > 1:
+        raise RuntimeError(
+            f"sparse_ext::filter: expected a bool condition of shape {list(r.shape)} for single "
+            f"elements, got {keep.dtype} of shape {list(keep.shape)} for entries of shape "
+            f"{list(r.values.shape[1:])}; for blocks, pass one bool for each"
+        )
+    if isinstance(keep, RaggedSparse) and keep.layout == r.layout and keep.dense_dim == 0:
+        own, given = (each._arguments()[:2] for each in (r, keep))
+        if own[0] is given[0] and own[1] is given[1]:
+            return keep.values
+    pattern = r._with(r.values.new_ones(r.values.shape, dtype=torch.bool))
+    return ragged_from("filter", keep, r.layout, dense_dim=0, mask=pattern).values
 
 
 @method("coordinates")

@@ -6,12 +6,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from .._core.arguments import integer, run
+from .._core.arguments import integer, run, takes_numpys_names, wrapped_dim
 from .._core.formats import LAYOUTS, compressed_like
 from .._core.library import ops
 from .._internals import registries
 from .._ragged.array import RaggedSparse, Sparse
 from .._ragged.methods import implements
+from . import masks
 from .front import call_for_several, flattened
 
 
@@ -26,6 +27,10 @@ def _listed(name: str, matrices: Iterable[Sparse]) -> list[Sparse]:
     return items
 
 
+def _in_whole_blocks(items: list[Any]) -> list[RaggedSparse]:
+    return [each._in_whole_blocks() for each in items]
+
+
 def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
     """A batch of sparse tensors of one shape and any NSEs. It works as a DataLoader's collate_fn.
 
@@ -38,6 +43,8 @@ def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
                 "sparse_ext::stack: expected matrices of one shape, "
                 f"got {list(items[0].shape)} and {list(matrix.shape)}"
             )
+    if masks.are_alike(items):
+        return masks.with_matrices_of(stack(_in_whole_blocks(items)), items[0].shape[-2:])
     result = run("stack", ops._ragged.stack, *flattened(items)[:2], items[0].shape)
     return RaggedSparse._from_operator(result, compressed_like(items[0].layout))
 
@@ -56,9 +63,13 @@ def _joined(name: str, matrices: Iterable[Sparse], *arguments: Any) -> Any:
 def cat(tensors: Iterable[RaggedSparse], dim: int = 0) -> RaggedSparse: ...
 @overload
 def cat(tensors: Iterable[Sparse], dim: int = 0) -> Sparse: ...
+@takes_numpys_names
 def cat(tensors: Iterable[Sparse], dim: int = 0) -> Sparse:
     """Like `torch.cat`, along any dimension. The result is ragged if any input is."""
-    return _joined("cat", tensors, integer("cat", "dim", dim))
+    items, dim = _listed("cat", tensors), integer("cat", "dim", dim)
+    if masks.are_alike(items) and wrapped_dim("cat", dim, items[0].ndim) < items[0].ndim - 2:
+        return masks.with_matrices_of(cat(_in_whole_blocks(items), dim), items[0].shape[-2:])
+    return _joined("cat", items, dim)
 
 
 def block_diag(*matrices: Sparse | Sequence[Sparse]) -> Sparse:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from .._core.arguments import run
 from .._core.formats import compressed_like
 from .._core.library import ops
-from .._internals import tensors, tracing
+from .._internals import tensors
 from .._ragged.array import RaggedSparse, Sparse, is_sparse, method
 from .._ragged.methods import implements, implements_operator
 from .conversion import ragged_from
@@ -43,18 +43,11 @@ def masked_matmul(x: Tensor, y: Tensor, mask: S, *, scale: complex = 1.0, fill: 
     batches broadcast. torch's sparse tensors cannot carry what torch.func or forward mode attach to
     `x` or `y`, so there the result is a RaggedSparse.
     """
-    if isinstance(mask, (Tensor, RaggedSparse)) and mask.dtype != torch.bool and fill != 0:
-        # The operator's own warning would go to stderr, past Python's filters.
-        tracing.warn(
-            "sparse_ext::masked_matmul: fill has no effect, because the mask's dtype is "
-            f"{mask.dtype} and not bool. Every stored position gets the product, also the zeros "
-            "that fill a block or pad a batch."
-        )
-        fill = 0
     pattern: Sparse = mask
     is_torchs = isinstance(mask, Tensor) and mask.layout != torch.strided
     if is_torchs and (tensors.is_transformed(x) or tensors.is_transformed(y)):
-        pattern = ragged_from("masked_matmul", mask, compressed_like(mask.layout))
+        layout, is_bool = compressed_like(mask.layout), mask.dtype == torch.bool
+        pattern = ragged_from("masked_matmul", mask, layout, keeps_zeros=is_bool)
     if isinstance(pattern, RaggedSparse):
         return call("masked_matmul", pattern, x, y, scale, fill)
     return run("masked_matmul", ops.masked_matmul.default, x, y, mask, scale=scale, fill=fill)

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import integers, run
+from .._core.arguments import integers, run, takes_numpys_names
 from .._core.errors import refuse
 from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse, method
 from .._ragged.methods import Function
 
 Dims = int | Sequence[int] | None
-
-_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def _reduced(name: str, s: Sparse, dim: Dims, keepdim: bool, stored_only: bool) -> Any:
@@ -27,11 +25,13 @@ def _reduced(name: str, s: Sparse, dim: Dims, keepdim: bool, stored_only: bool) 
     return run(name, getattr(ops, name).default, s, dims, keepdim, stored_only=stored_only)
 
 
+@takes_numpys_names
 def sum(s: Sparse, dim: Dims = None, keepdim: bool = False, *, stored_only: bool = False) -> Sparse:
     """Like `torch.sum`."""
     return _reduced("sum", s, dim, keepdim, stored_only)
 
 
+@takes_numpys_names
 def mean(
     s: Sparse, dim: Dims = None, keepdim: bool = False, *, stored_only: bool = False
 ) -> Sparse:
@@ -39,6 +39,7 @@ def mean(
     return _reduced("mean", s, dim, keepdim, stored_only)
 
 
+@takes_numpys_names
 def amax(
     s: Sparse, dim: Dims = None, keepdim: bool = False, *, stored_only: bool = False
 ) -> Sparse:
@@ -46,6 +47,7 @@ def amax(
     return _reduced("amax", s, dim, keepdim, stored_only)
 
 
+@takes_numpys_names
 def amin(
     s: Sparse, dim: Dims = None, keepdim: bool = False, *, stored_only: bool = False
 ) -> Sparse:
@@ -54,13 +56,12 @@ def amin(
 
 
 def _add_method(name: str, function: Function) -> None:
-    """Unlike the function, the method takes torch's `dtype` and NumPy's names for arguments."""
+    """Unlike the function, the method takes torch's `dtype`."""
 
     @method(name, also=[getattr(torch, name)])
     def reduce(
         r: RaggedSparse, *arguments: Any, dtype: torch.dtype | None = None, **options: Any
     ) -> Sparse:
-        options = {_NUMPYS_NAMES.get(key, key): value for key, value in options.items()}
         if dtype is None:
             return function(r, *arguments, **options)
         return function(r.to(dtype), *arguments, **options).to(dtype)

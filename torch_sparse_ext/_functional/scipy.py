@@ -97,7 +97,9 @@ def from_scipy(m: "sparray | spmatrix") -> Tensor:
     arrays = _shared_or_copied([compressed, plain, values], given, torch.clone)
     if _is_sorted(arrays, m.shape, layout):  # SciPy's own flags for the order can be out of date.
         return tensor(arrays)
-    return tensor(ragged_from("from_scipy", tensor(arrays), layout)._arguments()[:3])
+    return tensor(
+        ragged_from("from_scipy", tensor(arrays), layout, keeps_zeros=True)._arguments()[:3]
+    )
 
 
 def to_scipy(s: Sparse) -> "sparray":

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from .._core.arguments import block_sides, integers, is_sequence, wrapped_dim
+from .._core.arguments import block_sides, integers, is_sequence, takes_numpys_names, wrapped_dim
 from .._core.errors import refuse
 from .._core.formats import Blocksize
 from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse, method
 from .._ragged.methods import implements
+from . import masks
 from .front import S, call, shape_of
 
 
@@ -36,10 +37,22 @@ def reshape(
 
 def permute(s: S, dims: Sequence[int]) -> S:
     """Like `torch.permute`, across batch, sparse and dense dimensions. It stores no new zeros."""
-    return call("permute", s, dims)
+    return _permuted("permute", s, dims)
+
+
+def _permuted(name: str, s: S, dims: Sequence[int]) -> S:
+    if masks.overhangs(s) and [dim % s.ndim for dim in dims[-2:]] == [s.ndim - 2, s.ndim - 1]:
+        return masks.on_whole_blocks(s, lambda mask: _permuted(name, mask, dims))
+    return call("permute", s, dims, name=name)
+
+
+def _keeps_overhang(s: Sparse, shape: Any) -> bool:
+    return masks.overhangs(s) and is_sequence(shape) and tuple(shape[-2:]) == s.shape[-2:]
 
 
 def _reshaped(name: str, s: S, shape: Sequence[int]) -> S:
+    if _keeps_overhang(s, shape):
+        return masks.on_whole_blocks(s, lambda m: _reshaped(name, m, [*shape[:-2], *m.shape[-2:]]))
     return call("reshape", s, shape, name=name, layout=None, blocksize=None, dense_dim=None)
 
 
@@ -53,7 +66,7 @@ def transpose(input: S, dim0: int, dim1: int) -> S:
     rank = len(shape_of("transpose", "input", input))
     dim0, dim1 = wrapped_dim("transpose", dim0, rank), wrapped_dim("transpose", dim1, rank)
     dims = [dim1 if dim == dim0 else dim0 if dim == dim1 else dim for dim in range(rank)]
-    return call("permute", input, dims, name="transpose")
+    return _permuted("transpose", input, dims)
 
 
 @method("flatten", also=[torch.flatten])
@@ -71,6 +84,7 @@ def flatten(input: S, start_dim: int = 0, end_dim: int = -1) -> S:
 
 
 @method("unflatten", also=[torch.unflatten])
+@takes_numpys_names
 def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
     """Like `torch.unflatten`."""
     shape = shape_of("unflatten", "input", input)
@@ -90,6 +104,7 @@ def unflatten(input: S, dim: int, sizes: Sequence[int]) -> S:
 
 
 @method("squeeze", also=[torch.squeeze])
+@takes_numpys_names
 def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
     """Like `torch.squeeze`."""
     rank = len(shape_of("squeeze", "input", input))
@@ -103,6 +118,7 @@ def squeeze(input: S, dim: int | Sequence[int] | None = None) -> S:
 
 
 @method("unsqueeze", also=[torch.unsqueeze])
+@takes_numpys_names
 def unsqueeze(input: S, dim: int) -> S:
     """Like `torch.unsqueeze`."""
     dim = wrapped_dim("unsqueeze", dim, len(shape_of("unsqueeze", "input", input)) + 1)
@@ -119,6 +135,8 @@ def _reshape_method(
 ) -> Sparse:
     """Like `torch_sparse_ext.reshape`. The shape is a sequence, or its sizes one by one."""
     sizes, sides = _one_or_several(shape), block_sides(blocksize)
+    if (layout, sides, dense_dim) == (None, None, None) and _keeps_overhang(self, sizes):
+        return _reshaped("reshape", self, sizes)
     if layout == torch.sparse_coo:
         return self._call("reshape", ops._ragged.reshape_to_coo, sizes, sides, dense_dim)
     return self._call(
@@ -157,6 +175,8 @@ def _t(self: RaggedSparse) -> RaggedSparse:
 def _expand(self: RaggedSparse, *sizes: int | Sequence[int]) -> RaggedSparse:
     """Like `Tensor.expand`, but entries that repeat are copied."""
     shape = integers("expand", "sizes", _one_or_several(sizes))
+    if self._overhangs() and (_keeps_overhang(self, shape) or shape[-2:] == [-1, -1]):
+        return masks.on_whole_blocks(self, lambda mask: mask.expand(*shape[:-2], -1, -1))
     return self._call("expand", ops._ragged.expand, shape)
 
 

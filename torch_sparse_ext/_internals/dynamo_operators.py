@@ -30,7 +30,10 @@ _ARITHMETIC = (
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 # For each operator, the methods of its left and of its right operand.
 _SPECIAL_METHODS = {
-    getattr(operator, f"__{prefix}{name}__"): (f"__{name}__", f"__r{name}__")
+    getattr(operator, f"__{prefix}{name}__"): (
+        f"__{prefix * (name != 'matmul')}{name}__",
+        f"__r{name}__",
+    )
     for name in _ARITHMETIC
     for prefix in ("", "i")
 } | {getattr(operator, name): (f"__{name}__", f"__{other}__") for name, other in _MIRRORS.items()}

@@ -1,6 +1,5 @@
 """What eager code has to tell Dynamo and the fake tensors."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,12 +13,6 @@ def _run_by_dynamo(function: F) -> F:
     """Like `torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-@_run_by_dynamo
-def warn(message: str) -> None:
-    """Under torch.compile it warns while tracing, where `warnings.warn` would break the graph."""
-    warnings.warn(message, stacklevel=3)
 
 
 @_run_by_dynamo

@@ -1,22 +1,30 @@
 """RaggedSparse: a batch of compressed matrices with no padding."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
 from .._core import stored
-from .._core.arguments import Triplets, block_sides, index_tensors, integers, run
-from .._core.errors import refuse
+from .._core.arguments import (
+    F,
+    Triplets,
+    block_sides,
+    index_tensors,
+    integers,
+    run,
+    with_torchs_names,
+)
+from .._core.errors import refusal, refuse
 from .._core.formats import BLOCKED, LAYOUTS, TRANSPOSED, Arrays, Blocksize, Format
 from .._core.library import ops
 from .._internals import dynamo_operators, registries, tensors
 from . import display
 from .attributes import TensorAttributes
 from .loans import BorrowedValues, Loan, loan_of
-from .methods import TORCH_FUNCTIONS, F, Methods, implements
+from .methods import TORCH_FUNCTIONS, Methods, implements
 
 _OPERANDS = ("input", "other", "exponent", "mat2")  # As torch names them.
 
@@ -30,6 +38,8 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
     - `plain_indices`: (total_nse,), sorted and unique within each line
     - `values`: (total_nse, *blocksize, *dense_shape), which carries the gradient
 
+    The last blocks of a bool mask may overhang its shape. What they hold there is never read.
+
     The constructor checks its arguments and copies nothing. The methods that compute are listed in
     `Methods`.
     """
@@ -42,6 +52,7 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
     shape: torch.Size
     layout: torch.layout
     _loan: Loan | None = None  # If `values` are a layer's.
+    _may_be_rounded = False  # True of a mask from release 0.2, which did not know its true shape.
 
     def __init__(
         self,
@@ -129,15 +140,43 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         return RaggedSparse._from_operator(result, self.layout if layout is None else layout, self)
 
     def _with(self, values: Tensor) -> "RaggedSparse":
-        arrays = self.compressed_indices, self.plain_indices, values
-        return RaggedSparse._of(arrays, self.shape, self.layout)
+        return self._with_arrays((self.compressed_indices, self.plain_indices, values))
+
+    def _with_arrays(self, arrays: Arrays, loan: Loan | None = None) -> "RaggedSparse":
+        """Of the same pattern and dense shape."""
+        if arrays[2].dtype != torch.bool and self._overhangs():
+            return self._cropped(RaggedSparse._of(arrays, self._format().shape, self.layout))
+        result = RaggedSparse._of(arrays, self.shape, self.layout, loan)
+        if self._may_be_rounded:
+            result._may_be_rounded = True
+        return result
+
+    def _overhangs(self) -> bool:
+        is_mask = self.layout in BLOCKED and self.values.dtype == torch.bool
+        return is_mask and self._format().shape != tuple(self.shape)
+
+    def _in_whole_blocks(self) -> "RaggedSparse":
+        return RaggedSparse._of(self._arguments()[:3], self._format().shape, self.layout)
+
+    def _as_own_mask(self, saved: "RaggedSparse") -> "RaggedSparse":
+        """If release 0.2 saved this mask, with its shape rounded up: that with the true shape."""
+        is_rounded = self._overhangs() and saved._format() == self._format()
+        return (
+            RaggedSparse._of(saved._arguments()[:3], self.shape, self.layout)
+            if is_rounded
+            else saved
+        )
+
+    def _cropped(self, whole: "RaggedSparse") -> Any:
+        """Only a mask may overhang, so `whole`, which has this pattern, gets smaller blocks."""
+        return whole[tuple(slice(size) for size in self.shape)]
 
     def _with_indices(self, function: Callable[[Tensor], Tensor], values: Tensor) -> "RaggedSparse":
         """`function` copies the indices, or leaves them."""
         compressed, plain = function(self.compressed_indices), function(self.plain_indices)
         if not torch.compiler.is_compiling() and plain is not self.plain_indices:
             ops._own_pattern.default(compressed, plain)
-        return RaggedSparse._of((compressed, plain, values), self.shape, self.layout)
+        return self._with_arrays((compressed, plain, values))
 
     def _format(self) -> Format:
         return Format.of_ragged(self.values, self.shape, self.layout)
@@ -198,10 +237,7 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         return self._call("to_dense", ops._ragged.to_dense)
 
     def to_padded(self, nse: int | None = None) -> Tensor:
-        """A torch tensor whose matrices are filled up with explicit zeros, to `nse` or the largest.
-
-        Later operators cannot tell these zeros from stored ones.
-        """
+        """A torch tensor whose matrices are padded with explicit zeros, to `nse` or the largest."""
         return self._call("to_padded", ops._ragged.to_torch, self.layout, None, None, nse, None)
 
     def with_values(self, values: Tensor) -> "RaggedSparse":
@@ -217,6 +253,8 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
                 "sparse_ext::with_values: expected values whose shape starts with "
                 f"{list(self.values.shape[:leading])}, got {list(values.shape)}"
             )
+        if self._overhangs() and (values.dtype != torch.bool or values.dim() > leading):
+            return self._cropped(self._in_whole_blocks().with_values(values))
         shape = (*self.shape[: self.ndim - self.dense_dim], *values.shape[leading:])
         arrays = self.compressed_indices, self.plain_indices, values
         run("with_values", ops._ragged.check, *arrays, shape, self.layout, False)
@@ -243,13 +281,15 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
     def detach(self) -> "RaggedSparse":
         arrays = self.compressed_indices, self.plain_indices, self.values.detach()
         is_lent = self._loan is not None and self._loan.last_values is None
-        return RaggedSparse._of(arrays, self.shape, self.layout, self._loan if is_lent else None)
+        return self._with_arrays(arrays, self._loan if is_lent else None)
 
     def clone(self) -> "RaggedSparse":
         return self._with_indices(torch.clone, self.values.clone())
 
     def copy_(self, other: "RaggedSparse") -> "RaggedSparse":
         """Takes copies of all three arrays in place of its own, so that it loads as a buffer."""
+        if isinstance(other, RaggedSparse) and other._may_be_rounded:
+            other = self._as_own_mask(other)
         if not isinstance(other, RaggedSparse) or other.shape != self.shape:
             found = other.shape if isinstance(other, RaggedSparse) else type(other).__name__
             raise RuntimeError(
@@ -269,18 +309,31 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Serves torch's functions, and the operators as torch.compile sees them."""
-        options = dict(kwargs or {})
+        options = with_torchs_names(kwargs or {})
         args = (*args, *[options.pop(key) for key in _OPERANDS if key in options])
         if options.pop("out", None) is not None:
             refuse("out=", "the result")
-        if function in TORCH_FUNCTIONS and not dynamo_operators.may_have_swapped_operands():
+        name = getattr(function, "__name__", function)
+        if getattr(function, "namespace", None) == "sparse_ext":
+            raise TypeError("sparse_ext::RaggedSparse: expected a tensor here, got a RaggedSparse")
+        if function not in TORCH_FUNCTIONS or dynamo_operators.may_have_swapped_operands():
+            refuse(f"{name} of a RaggedSparse", "to_dense() first")
+        try:
             return TORCH_FUNCTIONS[function](*args, **options)
-        is_ours = getattr(function, "namespace", None) == "sparse_ext"
-        name = "" if is_ours else f"{getattr(function, '__name__', function)} "
-        raise TypeError(
-            f"sparse_ext::RaggedSparse: {name}expected a tensor here, got a RaggedSparse "
-            "(pass its values, to_padded() or to_dense())"
-        )
+        except (TypeError, AttributeError) as error:
+            if str(error).startswith("sparse_ext::"):
+                raise
+            raise TypeError(
+                f"sparse_ext::{name}: these arguments are not supported with a RaggedSparse; use "
+                f"to_dense() first ({error})"
+            ) from error
+
+    if not TYPE_CHECKING:  # A type checker would take every name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or not hasattr(Tensor, name):
+                raise AttributeError(f"'RaggedSparse' object has no attribute '{name}'")
+            raise AttributeError(refusal(f"{name} of a RaggedSparse", "to_dense() first"))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -319,10 +372,16 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
 
     def __getstate__(self) -> dict[str, Any]:
         header = stored.header(self.shape, self.layout)
-        return dict(zip(stored.KEYS, (header, *self._arguments()[:3]), strict=True))
+        state = dict(zip(stored.KEYS, (header, *self._arguments()[:3]), strict=True))
+        is_mask = self.layout in BLOCKED and self.dtype == torch.bool
+        return (
+            state | {stored.HAS_TRUE_SHAPE: True} if is_mask and not self._may_be_rounded else state
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         RaggedSparse.__init__(self, *stored.arguments(state))
+        if self.layout in BLOCKED and self.dtype == torch.bool:
+            self._may_be_rounded = stored.HAS_TRUE_SHAPE not in state
 
 
 Sparse = Tensor | RaggedSparse

@@ -5,13 +5,14 @@ The files of `_functional/` fill both tables, each beside the function that does
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from torch import Tensor
 from typing_extensions import Self
 
+from .._core.arguments import F
+
 Function = Callable[..., Any]
-F = TypeVar("F", bound=Function)
 
 # For each of torch's functions, what runs in its place if an argument is a RaggedSparse.
 TORCH_FUNCTIONS: dict[Any, Function] = {}
@@ -169,13 +170,25 @@ class Methods:
     __abs__: Callable[..., Self]
     __neg__: Callable[..., Self]
     __pos__: Callable[..., Self]
-    bfloat16: Callable[[], Self]
-    bool: Callable[[], Self]
-    double: Callable[[], Self]
-    float: Callable[[], Self]
-    half: Callable[[], Self]
-    int: Callable[[], Self]
-    long: Callable[[], Self]
+    bfloat16: Callable[..., Self]
+    bool: Callable[..., Self]
+    double: Callable[..., Self]
+    float: Callable[..., Self]
+    half: Callable[..., Self]
+    int: Callable[..., Self]
+    long: Callable[..., Self]
+
+    # in_place.py
+    __iadd__: Callable[..., "Self | Tensor"]
+    __isub__: Callable[..., "Self | Tensor"]
+    __imul__: Callable[..., "Self | Tensor"]
+    __itruediv__: Callable[..., "Self | Tensor"]
+    __ifloordiv__: Callable[..., "Self | Tensor"]
+    __imod__: Callable[..., "Self | Tensor"]
+    __ipow__: Callable[..., "Self | Tensor"]
+    __iand__: Callable[..., "Self | Tensor"]
+    __ior__: Callable[..., "Self | Tensor"]
+    __ixor__: Callable[..., "Self | Tensor"]
 
     # These would fill in the missing entries, and so raise.
     acos: Callable[..., NoReturn]

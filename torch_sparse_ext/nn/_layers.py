@@ -91,7 +91,7 @@ class Linear(modules.Module, nn.Linear):  # type: ignore[misc]
                 own.requires_grad_(False)
         return layer
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, x: Tensor | None = None, offs: Tensor | None = None, *, input: Tensor | None = None
     ) -> Tensor:
         """With `offs`, `x` is (tokens, in), and expert i gets `x[offs[i - 1] : offs[i]]`.

@@ -186,7 +186,7 @@ def _comparing(name: str) -> Callable[..., Any]:
 for _name in ("__eq__", "__ne__"):  # In the class they would take away its hash.
     setattr(LikeATensor, _name, _comparing(_name))
 for _name in {*Methods.__annotations__, *_OTHER_READS.split(), "to", "cpu", "cuda"}:
-    if _name not in vars(LikeATensor):
+    if _name not in vars(LikeATensor) and _name not in _IN_PLACE.split():
         setattr(LikeATensor, _name, _reading(_name))
 for _name in _PROPERTIES.split():
     setattr(LikeATensor, _name, property(lambda self, name=_name: getattr(self(), name)))  # type: ignore[misc]

@@ -37,7 +37,7 @@ def change(old: RaggedSparse, mask: Sparse) -> tuple[RaggedSparse, Move]:
             f"sparse_ext::{_NAME}: expected a bool mask of shape {list(shape)} on {old.device}, "
             f"got {mask.dtype} of shape {list(mask.shape)} on {mask.device}"
         )
-    new = ragged_from(_NAME, mask, old.layout, old.blocksize, dense_dim=0)
+    new = ragged_from(_NAME, mask, old.layout, old.blocksize, dense_dim=0, keeps_zeros=True)
     if mask.layout != torch.strided:  # It may store False.
         new = new.filter(new.values.flatten(1).any(1) if old.blocksize else new.values)
     if len(new.values) < 2**31:

@@ -53,6 +53,7 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
     format: Tensor
     compact = False
     _settled: _Settled
+    _may_be_rounded = True  # As for a RaggedSparse. Release 0.2 saved no such attribute.
     _is_in_a_layer = False  # If so, `to` and the like act as a tensor's, and not as a module's.
 
     def __init__(self, r: RaggedSparse, *, compact: bool = False) -> None:
@@ -60,6 +61,7 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
         if not isinstance(r, RaggedSparse):
             raise TypeError(f"SparseWeight: expected a RaggedSparse, got {type(r).__name__}")
         self.shape, self.compact = r.shape, compact
+        self._may_be_rounded = r._may_be_rounded
         self.values = parameter_of(r.values)
         self._start(r.layout, self._indices_for(r), r.device)
 
@@ -118,6 +120,8 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
 
     def _ragged(self, loan: loans.Loan | None = None) -> RaggedSparse:
         r = RaggedSparse._of((*self._held_indices(), self.values), self.shape, self.layout, loan)
+        if self._may_be_rounded and r.dtype == torch.bool:
+            r._may_be_rounded = True
         if self.compact:
             r.plain_indices = packing.unpacked(*self._held_indices(), len(r.values), r._format())
         return r
@@ -259,6 +263,7 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
     def _checked(self, given: dict[str, Any], prefix: str, assign: bool) -> RaggedSparse:
         try:
             loaded, own = RaggedSparse(*stored.arguments(given, stored.COMPACT)), self._as_held()
+            loaded = own._as_own_mask(loaded)
             if (loaded.shape, loaded.dense_dim) != (own.shape, own.dense_dim):
                 raise RuntimeError(
                     f"expected the shape {list(own.shape)} and dense_dim {own.dense_dim}, "
