@@ -116,13 +116,14 @@ Tensor on_operand(const Operand& input, Function function, const Arguments&... a
                         }));
 }
 
-// The same for a function that keeps the pattern, but may repeat it over a batch. It never waits
-// for the amount of padding, which the function sees as `filler`.
+// The same for a function that keeps the pattern, but may repeat it over a batch. The padding
+// stays where it is, and the function sees it as `filler`.
 template <class Function, class... Arguments>
 Tensor on_pattern_of(const Operand& input, const at::Scalar& filler, Function function,
                      const Arguments&... arguments) {
-  if (input.needs_a_wait()) {
-    const Array result = function(input.with_padding_as(filler), arguments...);
+  if (input.is_padded()) {
+    const Array result = function(
+        filler.equal(0) ? input.with_idle_padding() : input.with_padding_as(filler), arguments...);
     if (Tensor tensor = input.padded_alike(std::get<Sparse>(result)); tensor.defined()) {
       return tensor;
     }

@@ -77,6 +77,10 @@ Sparse Operand::with_padding_as(const at::Scalar& value) const {
                                             : values.masked_fill(flags, value));
 }
 
+Sparse Operand::with_idle_padding() const {
+  return internals::is_constant(stored_.values) ? stored_ : with_padding_as(0);
+}
+
 Sparse Operand::with_padding_apart(int64_t rank) const {
   const SymFormat& format = stored_.format;
   const SymDimVector batch = with_rank(format.batch_shape(), rank - 3 - format.dense_dim);
@@ -92,9 +96,18 @@ Tensor Operand::padded_alike(const Sparse& result) const {
     return {};
   }
   const Sparse flags{padding_.flags, stored_.indices, own.entries(), stored_.largest};
-  const Tensor is_padding = expanded(flags, format.batch_shape()).values;
-  Sparse even = result.with_values(kept(result.values, ~is_padding));
+  return with_padding_at(result, expanded(flags, format.batch_shape()).values);
+}
+
+Tensor Operand::with_padding_at(const Sparse& result, const Tensor& is_padding) const {
+  const Tensor& values = result.values;
+  const bool is_all_overwritten =
+      values.dim() == 1 && !values.is_complex() && internals::is_constant(values);
+  Sparse even = result.with_values(is_all_overwritten ? values : kept(values, ~is_padding));
   even.largest = stored_.largest;
+  if (padding_.entries && stored_.values.size(0) > 0) {
+    even.unpadded_nse = values.size(0) / stored_.values.size(0) * *padding_.entries;
+  }
   even.is_padding = is_padding;
   return with_doubts_of(*this, to_torch(even, stored_));
 }

@@ -20,19 +20,24 @@ class Operand {
   // With any padding.
   const Sparse& stored() const { return stored_; }
   const Padding& padding() const { return padding_; }
+  bool is_padded() const { return padding_.flags.defined(); }
   // Whether entries() would make the host wait.
   bool needs_a_wait() const { return padding_.flags.defined() && !padding_.entries; }
   // With `is_read_only` the indices may be kept from an earlier call, and must reach no result.
   Sparse entries(bool is_read_only = false) const;
 
-  // Three ways around the padding. Here it has this value, and gets no gradient.
+  // Ways around the padding. Here it has this value, and gets no gradient.
   Sparse with_padding_as(const at::Scalar& value) const;
+  // The same for a zero of either sign, which costs nothing where no gradient is wanted.
+  Sparse with_idle_padding() const;
   // Here a new first dimension has the entries at 0 and the padding at 1. Ones after it make `rank`
   // dimensions in all.
   Sparse with_padding_apart(int64_t rank) const;
   // And here the stored pattern, perhaps repeated over a larger batch, becomes a torch tensor with
   // the same padding. The result is undefined if `result` has another format.
   Tensor padded_alike(const Sparse& result) const;
+  // The same for any result whose matrices have padding at these entries, in their leading runs.
+  Tensor with_padding_at(const Sparse& result, const Tensor& is_padding) const;
 
  private:
   Tensor tensor_;

@@ -1,8 +1,9 @@
 #include "native/padding.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 
 #include "common/value_rows.h"
 #include "native/entries.h"
@@ -12,11 +13,13 @@
 namespace sparse_ext {
 namespace {
 
+constexpr int64_t kEntriesForAThread = 1 << 15;
+
 // The values as integers of the same bits, which works for every dtype.
 class ValueBits {
  public:
   explicit ValueBits(const Tensor& values) {
-    const Tensor plain = values.tensor_data().resolve_conj().resolve_neg();
+    const Tensor plain = contiguous(values.tensor_data().resolve_conj().resolve_neg());
     const Tensor real = plain.is_complex() ? at::view_as_real(plain) : plain;
     const int64_t bytes = real.element_size();
     const ScalarType dtype = real.scalar_type();
@@ -28,32 +31,35 @@ class ValueBits {
                      : bytes == 4 ? at::kInt
                      : bytes == 2 ? at::kShort
                                   : at::kChar);
-    firsts_ = all_.as_strided({all_.size(0)}, {all_.stride(0)});
   }
 
   bool can_be_marked() const { return mark_ != 0; }
   int64_t mark() const { return mark_; }
-  const Tensor& firsts() const { return firsts_; }  // The first number of each entry.
-  Tensor are_marked() const { return firsts_.eq(mark_); }
+  // The first number of each entry.
+  Tensor firsts() const { return all_.as_strided({all_.size(0)}, {all_.stride(0)}); }
+  Tensor are_marked() const { return firsts().eq(mark_); }
 
-  // A bool for each of these entries, or for all.
-  Tensor are_zero(const Tensor& entries = {}) const {
-    const Tensor rows = entries.defined() ? all_.index_select(0, entries) : all_;
-    return rows.bitwise_and(~mark_).eq(0).reshape({rows.size(0), -1}).all(1);
+  Tensor are_zero() const {
+    return all_.bitwise_and(~mark_).eq(0).reshape({all_.size(0), -1}).all(1);
   }
 
-  // On the CPU.
-  bool starts_with_zero(int64_t entry) const {
-    const int64_t bytes = firsts_.element_size();
-    uint64_t bits = 0;
-    std::memcpy(&bits, bytes_of(firsts_) + entry * firsts_.stride(0) * bytes, bytes);
-    return (bits & ~static_cast<uint64_t>(mark_)) == 0;
+  // On the CPU, for contiguous values. Calls f(numbers, how many each entry has, the mark).
+  template <class F>
+  void with_numbers(const F& f) const {
+    const auto call = [&](auto word) {
+      using Word = decltype(word);
+      f(data_of<Word>(all_), all_.numel() / all_.size(0), static_cast<Word>(mark_));
+    };
+    const int64_t bytes = all_.element_size();
+    bytes == 8   ? call(uint64_t{})
+    : bytes == 4 ? call(uint32_t{})
+    : bytes == 2 ? call(uint16_t{})
+                 : call(uint8_t{});
   }
 
  private:
   int64_t mark_;
   Tensor all_;
-  Tensor firsts_;
 };
 
 // Whether each entry is in its matrix's leading run, in O(NSE).
@@ -67,61 +73,133 @@ Tensor in_leading_runs(const Sparse& input) {
   return positions.eq(multiples_of(1, *input.largest, positions)).flatten();
 }
 
-// Those of them that start with a zero, on the CPU and in the time of the runs. Any indices are
-// safe.
-std::vector<int64_t> starting_with_zero(const Sparse& input, const ValueBits& bits) {
-  const std::array arrays{input.indices[0].contiguous(), input.indices[1].contiguous()};
-  const IndexArray offsets = index_array(arrays[0]);
-  const IndexArray plain = index_array(arrays[1]);
+// On the CPU: how many entries a matrix's leading run has. Any indices are safe.
+int64_t length_of_leading_run(const Sparse& input, IndexArray offsets, IndexArray plain,
+                              int64_t matrix) {
   const int64_t lines = concrete(input.format.lines());
   const int64_t width = concrete(input.format.width());
-  const int64_t nse = *input.largest;
-  std::vector<int64_t> found;
-  for (int64_t matrix = 0; matrix < input.values.size(0) / nse; ++matrix) {
-    int64_t line = 0;
-    int64_t place = 0;
-    for (int64_t entry = matrix * nse; entry < (matrix + 1) * nse; ++entry) {
-      if (line == lines || plain[entry] != place || offsets[matrix * lines + line + 1] <= entry) {
-        break;
-      }
-      if (bits.starts_with_zero(entry)) {
-        found.push_back(entry);
-      }
-      if (++place == width) {
-        place = 0;
-        ++line;
-      }
+  const int64_t first = matrix * *input.largest;
+  int64_t length = 0;
+  for (int64_t line = matrix * lines; line < (matrix + 1) * lines; ++line) {
+    // The indices rise, so those that equal their place come first.
+    int64_t low = 0;
+    int64_t high = std::min({offsets[line + 1] - first - length, *input.largest - length, width});
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      plain[first + length + middle] == middle ? low = middle + 1 : high = middle;
+    }
+    length += low;
+    if (low < width) {
+      break;
     }
   }
+  return length;
+}
+
+// What is in the leading runs.
+struct LeadingZeros {
+  Tensor
+      flags;  // The entries that are all zero, and perhaps marked. Undefined if there is no zero.
+  int64_t zeros = 0;
+  int64_t flagged = 0;
+};
+
+// On the CPU, in the time of the runs. Only zeros for which `allowed` is true, or else that are
+// marked, are flagged.
+LeadingZeros scan_leading_runs(const Sparse& input, const ValueBits& bits,
+                               const Tensor& allowed = {}) {
+  const std::array arrays{contiguous(input.indices[0]), contiguous(input.indices[1])};
+  const int64_t nse = *input.largest;
+  LeadingZeros found;
+  std::mutex mutex;
+  bits.with_numbers([&]<class Word>(const Word* numbers, int64_t each, Word mark) {
+    const auto is_zero = [=](int64_t entry) {
+      const auto is_clear = [=](Word number) { return (number | mark) == mark; };
+      return each == 1
+                 ? is_clear(numbers[entry])
+                 : std::all_of(numbers + entry * each, numbers + (entry + 1) * each, is_clear);
+    };
+    std::vector<Range> runs;
+    for (int64_t matrix = 0; matrix < input.values.size(0) / nse; ++matrix) {
+      Range run{matrix * nse, matrix * nse + length_of_leading_run(input, index_array(arrays[0]),
+                                                                   index_array(arrays[1]), matrix)};
+      for (; run.size() > 0 && !is_zero(run.begin); ++run.begin) {
+      }
+      if (run.size() > 0) {
+        runs.push_back(run);
+      }
+    }
+    if (runs.empty()) {
+      return;
+    }
+    found.flags = at::zeros({input.values.size(0)}, at::dtype(at::kBool).device(at::kCPU));
+    const auto flag = [&, flags = data_of<uint8_t>(found.flags),
+                       may = data_of<uint8_t>(allowed)](Range run) {
+      int64_t zeros = 0;
+      int64_t flagged = 0;
+      for (int64_t entry = run.begin; entry < run.end; ++entry) {
+        const int zero = is_zero(entry) ? 1 : 0;
+        const int own = zero & (may != nullptr ? may[entry] : int{numbers[entry * each] == mark});
+        flags[entry] = static_cast<uint8_t>(own);
+        zeros += zero;
+        flagged += own;
+      }
+      const std::lock_guard lock(mutex);
+      found.zeros += zeros;
+      found.flagged += flagged;
+    };
+    at::parallel_for(0, std::ssize(runs), ceil_div(kEntriesForAThread, nse),
+                     [&](int64_t begin, int64_t end) {
+                       std::for_each(runs.begin() + begin, runs.begin() + end, flag);
+                     });
+  });
   return found;
 }
 
-// Whether each entry is all zero and in a leading run. Undefined if none is known to be.
-Tensor leading_zeros(const Sparse& input, const ValueBits& bits) {
-  if (is_asynchronous(input.values.device())) {
-    return in_leading_runs(input) & bits.are_zero();
-  }
-  const std::vector<int64_t> found = starting_with_zero(input, bits);
-  if (found.empty()) {
-    return {};
-  }
-  const Tensor entries = at::tensor(found, at::dtype(at::kLong).device(at::kCPU));
-  return entries.new_zeros({input.values.size(0)}, at::kBool)
-      .index_copy_(0, entries, bits.are_zero(entries));
+// On the CPU.
+int64_t count_marks(const ValueBits& bits, int64_t entries) {
+  std::atomic<int64_t> count = 0;
+  bits.with_numbers([&]<class Word>(const Word* numbers, int64_t each, Word mark) {
+    at::parallel_for(0, entries, kEntriesForAThread, [&](int64_t begin, int64_t end) {
+      int64_t own = 0;
+      for (int64_t entry = begin; entry < end; ++entry) {
+        own += numbers[entry * each] == mark ? 1 : 0;
+      }
+      count += own;
+    });
+  });
+  return count;
 }
 
-// With what the host can read for free.
-Padding settled(Padding padding, const Sparse& input) {
-  if (is_asynchronous(input.values.device())) {
-    return padding;
+// What a tensor shows of its zeros. All parts are undefined if the host knows that it has none.
+struct Evidence {
+  Tensor flags;
+  OptionalInt entries;
+  Tensor has_zeros;        // In the leading runs.
+  Tensor marks_are_whole;  // There are some, and no -0 elsewhere.
+};
+
+Evidence evidence_on_host(const Sparse& input, const ValueBits& bits, const Tensor& allowed) {
+  const int64_t nse = input.values.size(0);
+  const LeadingZeros found = scan_leading_runs(input, bits, allowed);
+  if (found.zeros == 0) {
+    return {};
   }
-  if (padding.doubt.defined() && !number_on_host<bool>(padding.doubt)) {
-    padding.doubt.reset();
+  const auto as_tensor = [&](bool truth) { return found.flags.new_full({}, truth); };
+  const bool are_whole = !allowed.defined() && bits.can_be_marked() && found.flagged > 0 &&
+                         count_marks(bits, nse) == found.flagged;
+  return {found.flagged > 0 ? found.flags : Tensor(), nse - found.flagged, as_tensor(true),
+          as_tensor(are_whole)};
+}
+
+Evidence evidence_on_device(const Sparse& input, const ValueBits& bits, const Tensor& allowed) {
+  const Tensor zeros = in_leading_runs(input) & bits.are_zero();
+  if (allowed.defined()) {
+    return {.flags = allowed & zeros, .has_zeros = zeros.any()};
   }
-  const int64_t count =
-      padding.flags.defined() ? number_on_host<int64_t>(padding.flags.count_nonzero()) : 0;
-  return count == 0 ? Padding{.doubt = padding.doubt}
-                    : Padding{padding.flags, input.values.size(0) - count, padding.doubt};
+  const Tensor minus_zeros = bits.are_marked();
+  const Tensor marks = minus_zeros & zeros;
+  return {marks, std::nullopt, zeros.any(), marks.any() & minus_zeros.eq(marks).all()};
 }
 
 bool has_zeros_to_judge(const Sparse& input) {
@@ -136,28 +214,39 @@ Padding find_padding(const Sparse& input, Origin origin, const Padding& known) {
   }
   const at::NoGradGuard constants;
   const ValueBits bits(input.values);
-  const Tensor zeros = leading_zeros(input, bits);
-  if (!zeros.defined()) {
+  const bool is_on_host = !is_asynchronous(input.values.device());
+  const Evidence seen = (is_on_host ? evidence_on_host : evidence_on_device)(
+      input, bits, origin == Origin::Ours ? known.flags : Tensor());
+  if (!seen.has_zeros.defined()) {
     return {.doubt = known.doubt};
   }
+  // The host reads for free.
+  const auto is_false = [&](const Tensor& truth) {
+    return is_on_host && !number_on_host<bool>(truth);
+  };
+  const auto in_doubt = [&](const Tensor& doubt) {
+    return Padding{.doubt = is_false(doubt) ? Tensor() : doubt};
+  };
   if (origin == Origin::Ours) {  // A write that no counter sees may have made data of padding.
-    return settled({known.flags & zeros, known.entries, known.doubt}, input);
+    return {seen.flags, is_on_host ? seen.entries : known.entries, known.doubt};
   }
   const bool is_one_matrix = origin == Origin::Other && input.format.batch_dim() == 0;
   if (!bits.can_be_marked()) {
-    return is_one_matrix ? Padding{} : settled({.doubt = zeros.any()}, input);
+    return is_one_matrix ? Padding{} : in_doubt(seen.has_zeros);
   }
-  // A -0 elsewhere shows that these are not our marks. torch's `-s` or `abs` would have left none.
-  const Tensor minus_zeros = bits.are_marked();
-  const Tensor marks = minus_zeros & zeros;
-  const Tensor are_whole = marks.any() & minus_zeros.eq(marks).all();
   if (is_one_matrix) {  // It may be the copy of a batch's matrix, or have a true -0.
-    return settled({.doubt = are_whole}, input);
+    return in_doubt(seen.marks_are_whole);
   }
   if (origin == Origin::PartOfOurs) {
-    return settled({.flags = marks, .doubt = known.doubt}, input);
+    return {seen.flags, seen.entries, known.doubt};
   }
-  return settled({.flags = marks & are_whole, .doubt = zeros.any() & ~are_whole}, input);
+  // A -0 elsewhere shows that these are not our marks. torch's `-s` or `abs` would have left none.
+  Padding padding = in_doubt(seen.has_zeros & ~seen.marks_are_whole);
+  if (!is_false(seen.marks_are_whole)) {
+    padding.flags = is_on_host ? seen.flags : seen.flags & seen.marks_are_whole;
+    padding.entries = seen.entries;
+  }
+  return padding;
 }
 
 void mark_padding(const Sparse& even, const Padding& padding) {
@@ -165,16 +254,30 @@ void mark_padding(const Sparse& even, const Padding& padding) {
   if (!has_zeros_to_judge(even) || (!has_padding && even.format.batch_dim() == 0)) {
     return;
   }
-  const internals::BelowAutograd unseen;  // Only the signs of zeros change.
+  const internals::BelowAutograd unseen;
   const ValueBits bits(even.values);
-  if (!bits.can_be_marked() || (!has_padding && !is_asynchronous(even.values.device()) &&
-                                starting_with_zero(even, bits).empty())) {
+  if (is_asynchronous(even.values.device())) {
+    if (bits.can_be_marked()) {
+      bits.firsts().masked_fill_(bits.are_marked(), 0);
+    }
+    if (has_padding) {
+      bits.firsts().masked_fill_(padding.flags, bits.mark());
+    }
     return;
   }
-  bits.firsts().masked_fill_(bits.are_marked(), 0);
-  if (has_padding) {
-    bits.firsts().masked_fill_(padding.flags, bits.mark());
+  if (!has_padding && (!bits.can_be_marked() || scan_leading_runs(even, bits).zeros == 0)) {
+    return;
   }
+  bits.with_numbers([&]<class Word>(Word* numbers, int64_t each, Word mark) {
+    const uint8_t* flags = data_of<uint8_t>(padding.flags);
+    at::parallel_for(0, even.values.size(0), kEntriesForAThread, [=](int64_t begin, int64_t end) {
+      for (int64_t entry = begin; entry < end; ++entry) {
+        const Word first = numbers[entry * each];
+        const Word unmarked = first == mark ? 0 : first;
+        numbers[entry * each] = flags != nullptr && flags[entry] != 0 ? mark : unmarked;
+      }
+    });
+  });
 }
 
 void require_no_doubt(const char* argument, const Tensor& doubt) {

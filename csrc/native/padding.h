@@ -29,7 +29,8 @@ enum class Origin {
 // `input` has the arrays of a compressed torch tensor. For Ours, `known` is what mark_padding got.
 Padding find_padding(const Sparse& input, Origin origin, const Padding& known);
 
-// Writes the marks into `even`'s own, contiguous values, and takes them from true zeros.
+// Writes the marks into `even`'s own, contiguous values, and takes them from true zeros. Without a
+// -0 in the dtype, the mark is 0.
 void mark_padding(const Sparse& even, const Padding& padding);
 
 // An error unless `doubt` is undefined or false. The host does not wait.

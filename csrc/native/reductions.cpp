@@ -247,12 +247,14 @@ Tensor reduced_tensor(const char* name, const Tensor& s, OptionalSizes dims, boo
   const bool reads_values = kind == Reduction::Amax || kind == Reduction::Amin;
   const auto reduce =
       watching(reads_values ? internals::Tensors{s} : internals::Tensors{}, reduced);
-  if (!input.padding().flags.defined() ||
+  if (!input.is_padded() ||
       Reducer(input.stored(), dims, keepdim, stored_only, kind).stays_sparse()) {
     return on_operand(input, reduce, dims, keepdim, stored_only, kind);
   }
   if (!counts) {
-    return std::get<Tensor>(reduce(input.with_padding_as(0), dims, keepdim, stored_only, kind));
+    return std::get<Tensor>(
+        reduce(reads_values ? input.with_padding_as(0) : input.with_idle_padding(), dims, keepdim,
+               stored_only, kind));
   }
   if (!input.needs_a_wait()) {
     return on_operand(input, reduce, dims, keepdim, stored_only, kind);

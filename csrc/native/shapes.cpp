@@ -226,8 +226,19 @@ Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape) {
 
 Tensor reshape(const Tensor& s, IntArrayRef shape, std::optional<Layout> layout,
                OptionalSizes blocksize, OptionalInt dense_dim) {
-  return on_torch_tensor("reshape", "s", s, reshaped, symbolic(shape), layout, blocksize,
-                         dense_dim);
+  const OperatorName scope("reshape");
+  const Operand input("s", s, Zeros::Harmless);
+  const SymFormat& from = input.stored().format;
+  // Where each matrix keeps its entries in their order, the padding is still in the leading runs.
+  if (input.is_padded() && from.layout == Layout::SparseCsr && from.dense_dim == 0 &&
+      layout.value_or(from.layout) == from.layout && dense_dim.value_or(0) == 0 &&
+      shape.size() >= 2 && shape.back() > 0 && from.rows() * from.columns() % shape.back() == 0 &&
+      from.rows() * from.columns() / shape.back() == shape[shape.size() - 2]) {
+    return input.with_padding_at(
+        reshaped(input.with_idle_padding(), symbolic(shape), layout, blocksize, dense_dim),
+        input.padding().flags);
+  }
+  return on_operand(input, reshaped, symbolic(shape), layout, blocksize, dense_dim);
 }
 
 Tensor permute(const Tensor& s, IntArrayRef dims) {

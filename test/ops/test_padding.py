@@ -67,6 +67,7 @@ OPERATORS = {
     "to_sparse_bsr": lambda s, x, r: tse.to_sparse_bsr(s, (2, 1)),
     "to_sparse_bsc": lambda s, x, r: tse.to_sparse_bsc(s, (1, 2)),
     "reshape": lambda s, x, r: tse.reshape(s, (2, -1, 4)),
+    "reshape each matrix": lambda s, x, r: tse.reshape(s, (1, 3, 2, 8)),
     "reshape to COO": lambda s, x, r: tse.reshape(s, (-1,), layout=oracle.COO),
     "flatten": lambda s, x, r: tse.flatten(s, 0, 1),
     "unflatten": lambda s, x, r: tse.unflatten(s, 1, (2, 2)),
@@ -113,13 +114,18 @@ def uneven_batch(layout, seed):
     return Case(layout, (3, 4, 4), blocksize=blocksize, ragged=True, density=0.4, seed=seed).build()
 
 
+def meaning_of(result):
+    if result.layout == torch.strided:
+        return None, result
+    return oracle.stored_in(tse.to_sparse_coo(result.detach())), tse.to_dense(result)
+
+
 def outcome(function, s, x, r):
     """The result's pattern and values, and the gradients."""
+    without_gradients = meaning_of(function(s, x, r))
     (s, leaf), x = as_leaf(s), x.clone().requires_grad_()
-    result = function(s, x, r)
-    is_sparse = result.layout != torch.strided
-    pattern = oracle.stored_in(tse.to_sparse_coo(result.detach())) if is_sparse else None
-    dense = tse.to_dense(result) if is_sparse else result
+    pattern, dense = meaning_of(function(s, x, r))
+    assert_close(without_gradients, (pattern, dense), equal_nan=True)
     weights = torch.linspace(1, 2, dense.numel(), dtype=dense.dtype).view(dense.shape)
     if not dense.requires_grad:
         return pattern, dense
