@@ -11,6 +11,7 @@ import torch_sparse_ext as tse
 from .rows import (  # noqa: F401
     arrays,
     attention,
+    counts,
     gpu_attention,
     gpu_layers,
     gpu_products,

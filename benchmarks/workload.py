@@ -44,6 +44,7 @@ class Workload:
     flops: int = 0  # and for those that arithmetic does.
     shared_bytes: int = 0  # Of the result, those that are the input's and are not written.
     note: str = ""
+    tolerance: float = 1e-4  # Of a peer's results, over the largest of ours.
 
 
 class Unavailable(Exception):

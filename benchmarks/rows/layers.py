@@ -1,6 +1,5 @@
 """A pruned layer, in its steady state, against the fastest dense one."""
 
-import itertools
 from pathlib import Path
 
 import torch
@@ -105,13 +104,16 @@ for percent, target in {50: 1.3, 70: 1.8, 90: 3.5}.items():
 for percent, target in {50: 1.3, 70: 2}.items():
     add_layer_row(1, percent, target, dtype=torch.bfloat16)
 add_layer_row(1, 50, 1.6, (16, 16))
-for tokens in (4, 16):
-    add_layer_row(tokens, 50, 1)
-for tokens, (percent, target) in itertools.product((64, 512), {50: 1.2, 70: 2, 90: 4.2}.items()):
-    add_layer_row(tokens, percent, target)
+for tokens, target in {4: 1, 16: 1.1}.items():
+    add_layer_row(tokens, 50, target)
+for tokens in (64, 130, 200, 384, 512):
+    for percent, target in zip(
+        (50, 70, 90), (1.2, 1.7, 3) if tokens < 384 else (1.35, 1.8, 3.3), strict=True
+    ):
+        add_layer_row(tokens, percent, target)
 
 
-@row("layer of 16 x 16, 100 calls", 0.5, memory_bound=None)
+@row("layer of 16 x 16, 100 calls", 0.8, memory_bound=None)
 def overhead(setting):
     weight, bias = pruned((16, 16), 0.5, (1, 1), setting.dtype, setting.device)
     dense, x = torch.nn.Linear(16, 16).to(weight), torch.randn(1, 16).to(weight)

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import itertools
+import warnings
 
 import torch
 
@@ -45,7 +46,7 @@ def state_bytes(module):
 
 
 @row("SmolLM2-135M, 50% sparse, a prompt of 128 tokens", 1.1, memory_bound=None, decodes=False)
-@row("SmolLM2-135M, 50% sparse, decoding 8 tokens", 1.1, memory_bound=None, decodes=True)
+@row("SmolLM2-135M, 50% sparse, decoding 8 tokens", 1.15, memory_bound=None, decodes=True)
 def language_model(setting, decodes):
     dense, ours = language_models(setting)
     tokens = torch.randint(
@@ -78,6 +79,33 @@ def language_model(setting, decodes):
     )
     note = f"{state_bytes(ours) / 1e6:.0f} MB against {state_bytes(dense) / 1e6:.0f} MB"
     return Workload(contender(ours), {"masked dense": contender(dense)}, note=note, **size)
+
+
+@row("BERT-base, 128 tokens, 90% sparse, against int8", 1.1, memory_bound=None, sparsity=0.9)
+@row("BERT-base, 128 tokens, 80% sparse, against int8", 0.9, memory_bound=None, sparsity=0.8)
+@torch.no_grad()
+def encoder(setting, sparsity):
+    """The peer's linear layers have int8 weights, and quantize their input at each call."""
+    if importlib.util.find_spec("transformers") is None or setting.device != "cpu":
+        raise Unavailable("it needs transformers, and dynamic quantization is for the CPU")
+    from transformers import BertConfig, BertModel
+
+    dense = BertModel(BertConfig(), add_pooling_layer=False).eval()
+    for layer in dense.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.mul_(torch.rand(layer.weight.shape) >= sparsity)
+    models = {"ours": tse.nn.sparsify(copy.deepcopy(dense), progress=False), "float32": dense}
+    if setting.with_peers:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            models["dense int8"] = torch.ao.quantization.quantize_dynamic(dense, {torch.nn.Linear})
+    tokens = torch.randint(dense.config.vocab_size, (setting.scale, PROMPT))
+    runs = {
+        name: Contender(torch.no_grad()(lambda model=model: model(tokens).last_hidden_state))
+        for name, model in models.items()
+    }
+    ours, beside = runs.pop("ours"), {"dense float32": runs.pop("float32")}
+    return Workload(ours, runs, beside=beside, tolerance=0.1)
 
 
 @row("16 uneven experts, 80% sparse, 16x16, with backward", 1.2, memory_bound=None)

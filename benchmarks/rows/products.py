@@ -174,7 +174,7 @@ def backward(setting, block):
 
 
 @row("power-law graph product", 1, width=64)
-@row("matrix-vector product, int32", 1, width=None, index_dtype=torch.int32)
+@row("matrix-vector product, int32", 1.1, width=None, index_dtype=torch.int32)
 @row("matrix-vector product", 1, width=None)
 def graph_product(setting, width, index_dtype=torch.int64):
     r = (

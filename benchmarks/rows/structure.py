@@ -66,7 +66,7 @@ def conversion(setting, layout):
     return workload(lambda: tse.to_ragged(x, layout, blocksize), peers, x.nbytes, beside)
 
 
-@row("COO reshape", 2.5)
+@row("COO reshape", 4)
 def coo_reshape(setting):
     shape = (25_000 * setting.scale, 40_000)
     s = inputs.sorted_coo(setting, (1000 * setting.scale, 1000, 1000), 4_000_000)
@@ -125,7 +125,7 @@ def csr_reshape(setting):
 
 
 @row("triplets, 90% in one row", 1, memory_bound=3, skewed=True)
-@row("triplets to CSR", 3, memory_bound=3, skewed=False)
+@row("triplets to CSR", 3.5, memory_bound=3, skewed=False)
 def triplets(setting, skewed):
     count = 4_000_000 * setting.scale
     size = (200_000 * setting.scale, 20_000_000 * setting.scale if skewed else 200_000)

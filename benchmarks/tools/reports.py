@@ -39,11 +39,11 @@ def first_line(error):
     return (str(error) or repr(error)).splitlines()[0][:80]
 
 
-def tolerance_for(result):
+def tolerance_for(result, least):
     """Some peers add half types in their own precision."""
     if not result.is_floating_point():
         return 0
-    return max(1e-4, 16 * torch.finfo(result.dtype).eps) * float(result.abs().max())
+    return max(least, 16 * torch.finfo(result.dtype).eps) * float(result.abs().max())
 
 
 def working_peers(workload, result):
@@ -57,7 +57,7 @@ def working_peers(workload, result):
             notes.append(f"{name} fails: {first_line(error)}")
             continue
         for ours, other in zip(expected, workload.comparable(theirs), strict=True):
-            tolerance = tolerance_for(ours)
+            tolerance = tolerance_for(ours, workload.tolerance)
             torch.testing.assert_close(ours, other, rtol=0, atol=tolerance, check_device=False)
         peers[name] = peer
     return peers, notes

@@ -65,8 +65,9 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_rules(m, "_take", take<false>, take<true>);
   define_rules(m, "_add_at", add_at<false>, add_at<true>);
   define_rules(m, "_sum_lines", sum_lines<false>, sum_lines<true>);
-  define_as_constant(m, {"_positions", "_checked_index", "_find", "_filter", "_select_lines",
-                         "_combine", "_join", "_product_pattern", "_pack", "_unpack"});
+  define_as_constant(
+      m, {"_positions", "_checked_index", "_find", "_filter", "_select_lines", "_select_places",
+          "_combine", "_join", "_product_pattern", "_pack", "_unpack"});
 }
 
 }  // namespace sparse_ext

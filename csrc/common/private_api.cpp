@@ -371,6 +371,16 @@ bool is_constant(const Tensor& input) {
   return input.defined() && !at::isTensorSubclassLike(input) && !has_derivative(input);
 }
 
+bool are_plain(TensorList tensors) {
+  constexpr c10::DispatchKeySet kUsual{
+      c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutocastCPU,
+      c10::DispatchKey::BackendSelect, c10::DispatchKey::ADInplaceOrView};
+  return kUsual.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_) &&
+         !is_autocast_on(c10::kCPU) && std::ranges::all_of(tensors, [&](const Tensor& each) {
+           return !each.defined() || (kUsual.isSupersetOf(each.key_set()) && !has_derivative(each));
+         });
+}
+
 void differentiate(const Tensor& out, TensorList inputs, c10::function_ref<Backward()> backward,
                    Jvp jvp) {
   // This order lets either mode differentiate the other.

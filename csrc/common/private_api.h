@@ -145,6 +145,9 @@ using Jvp = c10::function_ref<Tensor(TensorList primals, TensorList tangents)>;
 bool has_derivative(const Tensor& input);
 // Whether no derivative, transform, tracer or mode follows what is computed from it.
 bool is_constant(const Tensor& input);
+// Whether these are constant, strided CPU tensors with no lazy sign, whose operators would go
+// straight to their kernels: no autocast, mode or transform is on. Undefined ones are skipped.
+bool are_plain(TensorList tensors);
 // Makes `out` a function of `inputs`. Each callback runs only if its mode is in use.
 void differentiate(const Tensor& out, TensorList inputs, c10::function_ref<Backward()> backward,
                    Jvp jvp);

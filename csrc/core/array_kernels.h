@@ -24,6 +24,19 @@ struct LineSelection {
   Compressed out;
 };
 
+// Place i of each of the result's lines is places[i] of the same line of `in`. If `places` is null,
+// it is first + i. Both widths are below 2^32.
+struct PlaceSelection {
+  Compressed in;
+  const int64_t* places = nullptr;
+  int64_t first = 0;
+  int64_t count = 0;             // Not 0.
+  const char* values = nullptr;  // If null, the result's values are its entries' int64 sources.
+  int value_bytes = 0;           // A word size.
+  int64_t* starts = nullptr;     // Gets the counts, which `allocate` then scans.
+  std::function<AssemblyTask::Arrays()> allocate;
+};
+
 // The union or the intersection of two patterns of one size.
 struct CombineTask {
   Compressed a;

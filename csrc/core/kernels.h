@@ -93,8 +93,8 @@ struct ComputeKernels {
   // For products of these blocks with a strided operand of `columns` columns.
   Contiguous (*wanted_order)(Element, int64_t block_rows, int64_t block_columns, const Matrices&,
                              int64_t columns);
-  SpmmNeeds (*spmm_needs)(const SpmmTask&);
-  void (*spmm)(Stream, const SpmmTask&);
+  SpmmPlan (*plan_spmm)(const SpmmTask&);  // A pure function of the task's sizes and forms.
+  void (*spmm)(Stream, const SpmmTask&, const SpmmPlan&);
   void (*sddmm)(Stream, const SddmmTask&);
   void (*reduce_rows)(Stream, const RowTask&);
   // A group has the rows of a line, or those that `lines.plain` names there. Checks both arrays.
@@ -125,8 +125,12 @@ struct OptionalKernels {
   void (*fill_blocks)(Stream, const BlockingTask&);
   // Does nothing, and so allocates nothing, unless the triplets are nearly sorted. Checks them.
   void (*assemble)(Stream, const AssemblyTask&);
-  // An SpmmTask with the transpose of its pattern, for one column and single, real elements.
+  // An SpmmTask of single, real elements with the transpose of its pattern, and whether its sizes
+  // make that the faster way. With several columns the pattern must have been validated.
+  bool (*needs_no_transpose)(const SpmmTask&);
   void (*multiply_transposed)(Stream, const SpmmTask&);
+  // For a validated pattern with entries. Checks the places.
+  void (*select_places)(Stream, const PlaceSelection&);
   // Copies the entries' bytes.
   void (*copy_selected)(Stream, const LineSelection&, const char* in, char* out,
                         int64_t entry_bytes);

@@ -152,15 +152,18 @@ struct SpmmTask {
   // That was valid, but needs its bounds checked. Only for a device that `reads_packed`.
   bool is_packed = false;
 
-  // What SpmmNeeds asked for. They may be null, and never change the result's bits.
+  // What the SpmmPlan asked for. They may be null, and never change the result's bits.
   const uint16_t* short_plain = nullptr;  // The plain indices, all within the width.
   const uint64_t* bitmap = nullptr;       // For each line, a bit for each place.
 };
 
-struct SpmmNeeds {
+// How a device will compute an SpmmTask, and what it would like to be given for that.
+struct SpmmPlan {
+  int method = 0;              // In the device's own numbering.
+  const char* name = "";       // For torch.profiler.
   bool may_cut_lines = false;  // A closer bound on the longest line may then spare a launch.
   bool reads_short_plain = false;
-  int64_t bitmap_words = 0;  // For each line.
+  bool reads_bitmap = false;
   bool reads_packed = false;
 };
 

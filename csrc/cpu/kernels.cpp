@@ -23,7 +23,7 @@ const Kernels& kernels() {
                              .values = value_kernels(),
                              .conversion = conversion_kernels(),
                              .compute = {.wanted_order = wanted_order,
-                                         .spmm_needs = spmm_needs,
+                                         .plan_spmm = plan_spmm,
                                          .spmm = spmm,
                                          .sddmm = sddmm,
                                          .reduce_rows = reduce_rows,
@@ -44,7 +44,9 @@ const Kernels& kernels() {
                                           .count_blocks = count_blocks,
                                           .fill_blocks = fill_blocks,
                                           .assemble = assemble,
+                                          .needs_no_transpose = needs_no_transpose,
                                           .multiply_transposed = multiply_transposed,
+                                          .select_places = select_places,
                                           .copy_selected = copy_selected,
                                           .add_at = add_at}};
   return table;

@@ -23,17 +23,42 @@ AttentionKernels attention_kernels();
 void check_lines(const Compressed& pattern, Range lines, Check check);
 void check_offsets(const Compressed& pattern, Range lines);
 
-SpmmNeeds spmm_needs(const SpmmTask& task);
-void spmm(Stream, const SpmmTask& task);
+// The first of a line's entries whose index is at least `place`. The search starts where that would
+// be if they were spread evenly, and so touches few cache lines.
+inline int64_t near_first_at_least(const Compressed& pattern, Range line, int64_t place) {
+  if (place == 0 || place >= pattern.width || line.size() == 0) {
+    return place == 0 ? line.begin : line.end;
+  }
+  const double share = static_cast<double>(place) / static_cast<double>(pattern.width);
+  const int64_t guess = line.begin + static_cast<int64_t>(share * static_cast<double>(line.size()));
+  Range near{guess, guess};
+  for (int64_t step = 8; near.begin > line.begin && pattern.plain[near.begin - 1] >= place;
+       step *= 2) {
+    near = {larger(near.begin - step, line.begin), near.begin - 1};
+  }
+  for (int64_t step = 8; near.end < line.end && pattern.plain[near.end] < place; step *= 2) {
+    near = {near.end + 1, smaller(near.end + step, line.end)};
+  }
+  return first_at_least(pattern.plain, near.begin, near.end, place);
+}
+
+SpmmPlan plan_spmm(const SpmmTask& task);
+void spmm(Stream, const SpmmTask& task, const SpmmPlan& plan);
 void sddmm(Stream, const SddmmTask& task);
 void reduce_rows(Stream, const RowTask& task);
+bool needs_no_transpose(const SpmmTask& task);
 void multiply_transposed(Stream, const SpmmTask& task);
+void multiply_vector_transposed(const SpmmTask& task);
+// How many rows of its result, of so many bytes each, multiply_transposed adds to at a time.
+int64_t scattered_run(const Compressed& pattern, int64_t row_bytes);
 
-// The products' kernels for special cases. Each returns false if the task is not for it.
-bool multiply_few_vectors(const SpmmTask& task);
+// The kernels between which plan_spmm chooses.
+void multiply_by_lines(const SpmmTask& task);
+void multiply_sharing_loads(const SpmmTask& task);
+void multiply_by_block_dots(const SpmmTask& task);
+bool multiply_by_bitmap(const SpmmTask& task);  // False if the strided operand is not finite.
+// False if the task is not for this kernel.
 bool sample_by_panels(const SddmmTask& task);
-// The words of a line's bits if the first would use a bitmap, or else 0.
-int64_t bitmap_words(const SpmmTask& task);
 // For tasks that have experts.
 void multiply_experts(const SpmmTask& task);
 void sample_experts(const SddmmTask& task);
@@ -54,6 +79,7 @@ void fill_blocks(Stream, const BlockingTask& task);
 
 void copy_selected(Stream, const LineSelection& task, const char* in, char* out,
                    int64_t entry_bytes);
+void select_places(Stream, const PlaceSelection& task);
 void count_combined(Stream, const CombineTask& task, int64_t* starts);
 void combine(Stream, const CombineTask& task);
 void add_at(Stream, const GroupSums& task, IndexArray index);

@@ -27,7 +27,7 @@ const Kernels& kernels() {
                              .values = value_kernels(),
                              .conversion = conversion_kernels(),
                              .compute = {.wanted_order = wanted_order,
-                                         .spmm_needs = spmm_needs,
+                                         .plan_spmm = plan_spmm,
                                          .spmm = spmm,
                                          .sddmm = sddmm,
                                          .reduce_rows = reduce_rows,

@@ -34,8 +34,8 @@ bool sample_whole_tiles(Stream stream, const SddmmTask& task);
 // For half types and operands that can be read in vectors. It is false where bands do not pay.
 bool multiply_in_bands(Stream stream, const SpmmTask& task);
 
-SpmmNeeds spmm_needs(const SpmmTask& task);
-void spmm(Stream stream, const SpmmTask& task);
+SpmmPlan plan_spmm(const SpmmTask& task);
+void spmm(Stream stream, const SpmmTask& task, const SpmmPlan& plan);
 bool prefers_bitmap(const SpmmTask& task);
 void spmm_by_bitmap(Stream stream, const SpmmTask& task);
 void sddmm(Stream stream, const SddmmTask& task);

@@ -305,25 +305,27 @@ void multiply(Stream stream, const SpmmTask& task) {
 
 }  // namespace
 
-SpmmNeeds spmm_needs(const SpmmTask& task) {
+SpmmPlan plan_spmm(const SpmmTask& task) {
   constexpr int64_t kBoundByIndices = 16;  // Columns up to which the indices are much of the bytes.
-  SpmmNeeds needs{.reads_short_plain = task.columns <= kBoundByIndices && fits_short_plain(task)};
-  needs.reads_packed = fits_short_plain(task) && task.element <= Element::BFloat16 &&
-                       (task.bitmap == nullptr ||
-                        (columns_each(task) <= kFewColumns && !has_few_long_lines(task.pattern)));
+  SpmmPlan plan{
+      .name = goes_by_lanes(task) ? "sparse_ext::product by lines" : "sparse_ext::product in tiles",
+      .reads_short_plain = task.columns <= kBoundByIndices && fits_short_plain(task)};
+  plan.reads_packed = fits_short_plain(task) && task.element <= Element::BFloat16 &&
+                      (task.bitmap == nullptr ||
+                       (columns_each(task) <= kFewColumns && !has_few_long_lines(task.pattern)));
   if (!goes_by_lanes(task)) {
-    needs.may_cut_lines = cuts_for_tiles(task).slots() > 0;
+    plan.may_cut_lines = cuts_for_tiles(task).slots() > 0;
   } else if (task.bitmap == nullptr) {
     with_number(task.element, [&](auto stored) {
       with_group_kernel<decltype(stored)>(task, [&](auto, int group_size, int columns) {
-        needs.may_cut_lines = cuts_for_groups(task, group_size, columns).slots() > 0;
+        plan.may_cut_lines = cuts_for_groups(task, group_size, columns).slots() > 0;
       });
     });
   }
-  return needs;
+  return plan;
 }
 
-void spmm(Stream stream, const SpmmTask& task) {
+void spmm(Stream stream, const SpmmTask& task, const SpmmPlan&) {
   if (task.check == Check::All) {  // The kernels check only bounds.
     kernels().patterns.check_compressed(stream, task.pattern, /*sorted=*/true);
   }

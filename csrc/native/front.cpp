@@ -46,9 +46,11 @@ Sparse in_whole_blocks(const Tensor& compressed, const Tensor& plain, const Tens
 
 Sparse ragged(const Tensor& compressed, const Tensor& plain, const Tensor& values,
               SymIntArrayRef shape, Layout layout, bool may_be_packed) {
-  const Sparse whole = in_whole_blocks(compressed, plain, values, shape, layout, may_be_packed);
-  return values.dtype() != at::kBool || whole.format.sizes() == shape ? whole
-                                                                      : cropped(whole, shape);
+  Sparse sparse = in_whole_blocks(compressed, plain, values, shape, layout, may_be_packed);
+  if (values.dtype() == at::kBool && sparse.format.sizes() != shape) {
+    sparse = cropped(sparse, shape);
+  }
+  return sparse;
 }
 
 RaggedResult to_python(const Sparse& result, SymIntArrayRef input_shape) {

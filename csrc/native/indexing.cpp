@@ -67,6 +67,35 @@ Sparse with_lines_cut(const Sparse& input, Cuts cuts) {
           known_number(largest)};
 }
 
+// Whether with_places_cut serves. A list gets a table with a place for each of the input's.
+bool can_cut_places(const Sparse& input, const Cut& cut) {
+  const SymInt width = input.format.width();
+  const bool is_stretch = !cut.index.defined() && cut.step == 1;
+  return !input.format.is_coo() && !is_asynchronous(input.values.device()) &&
+         !internals::is_traced(input.values) && width < INT32_MAX && cut.size < INT32_MAX &&
+         (is_stretch || !is_hypersparse(width, input.nse()));
+}
+
+// For a CSR input, of which only the columns are cut.
+Sparse with_places_cut(const Sparse& input, Cuts cuts) {
+  Cut& cut = cuts.back();
+  cut.list_the_mask();
+  if (!cut.index.defined() && cut.step != 1) {
+    cut.index = multiples_of(cut.step, cut.size, input.indices[0].new_empty({0}, at::kLong))
+                    .add(at::Scalar(cut.start));
+  }
+  const SymFormat to = after(input.format, cuts);
+  const bool is_constant = internals::is_constant(input.values);
+  const auto [compressed, plain, moved, largest] =
+      call::select_places(input.indices, input.format.encode(), cut.index, cut.start, to.encode(),
+                          is_constant ? std::optional(input.values) : std::nullopt,
+                          index_dtype_for(input, to, input.nse()));
+  return {is_constant ? moved : call::take(input.values, moved),
+          {compressed, plain},
+          to,
+          known_number(largest)};
+}
+
 // Which entries the slices and the mask keep. Undefined for all.
 Tensor kept_by(const Sparse& input, const Cuts& cuts) {
   Tensor keep;
@@ -173,7 +202,11 @@ Sparse with_cells_cut(Sparse input, Cuts cuts) {
   } else {
     input.check_contents();
   }
-  return are_whole(0, cuts.size()) ? input : with_entries_cut(input, cuts);
+  if (are_whole(0, cuts.size())) {
+    return input;
+  }
+  return can_cut_places(input, cuts.back()) ? with_places_cut(input, cuts)
+                                            : with_entries_cut(input, cuts);
 }
 
 Sparse with_dense_part_cut(Sparse input, Cuts& cuts) {

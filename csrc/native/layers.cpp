@@ -24,6 +24,10 @@ Tensor by_experts(const Sparse& weight, const Tensor& x, const Optional& bias, c
 }
 
 Tensor linear(const Sparse& weight, const Tensor& x, const Optional& bias, const Optional& offs) {
+  if (Tensor out = offs ? Tensor() : plain_product(weight, x, bias.value_or(Tensor()));
+      out.defined()) {
+    return out;
+  }
   // The views on the way would be much of a small call's time if autograd tracked them.
   std::optional<internals::BelowAutograd> untracked;
   if (internals::is_constant(x) && internals::is_constant(weight.values) &&

@@ -1,6 +1,7 @@
 // matmul and masked_matmul: torch.matmul's rules for vectors and batches.
 #include "native/front.h"
 #include "ops/dispatch.h"
+#include "ops/spmm.h"
 
 namespace sparse_ext {
 namespace {
@@ -14,6 +15,11 @@ Tensor with_batch_dims(const Tensor& matrices, size_t count) {
 }
 
 Tensor multiplied(const Sparse& sparse, const Tensor& dense, bool sparse_is_left) {
+  if (sparse_is_left && dense.defined() && dense.dim() == 1) {
+    if (Tensor out = plain_product(sparse, dense); out.defined()) {
+      return out;
+    }
+  }
   return product_with_bias(sparse, dense, sparse_is_left, std::nullopt);
 }
 
@@ -84,6 +90,18 @@ SymDimVector batch_of_product(SymIntArrayRef own, SymIntArrayRef other, bool own
   return *batch;
 }
 
+Tensor plain_product(const Sparse& matrix, const Tensor& x, const Tensor& bias) {
+  const SymFormat& own = matrix.format;
+  if (own.dim() != 2 || own.dense_dim > 0 || own.is_coo() || own.is_column_major() ||
+      !x.defined() ||
+      !internals::are_plain({matrix.values, matrix.indices[0], matrix.indices[1], x, bias})) {
+    return {};
+  }
+  const Format format{own.layout, concrete(own.shape), 0, own.block_rows, own.block_columns};
+  const internals::BelowAutograd untracked;
+  return multiply_rows_directly(matrix.values, matrix.indices, format, x, bias);
+}
+
 Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
                          const std::optional<Tensor>& bias, Reduction kind) {
   check_strided("the other operand", dense, sparse.values);
@@ -139,6 +157,14 @@ Tensor matmul(const Tensor& a, const Tensor& b, std::string_view reduce) {
   const auto product = [&](const Sparse& input) {
     return multiplied_and_reduced(input, dense, sparse_is_left, reduce);
   };
+  // Padding adds zeros to a sum, unless it meets an infinity or a NaN, which then shows.
+  if (sparse.is_padded() && reduce == "sum" && !is_asynchronous(dense.device()) &&
+      internals::are_plain({sparse.stored().values, dense})) {
+    Tensor result = product(sparse.stored());
+    if (!number_on_host<bool>(result.sum().isnan())) {
+      return result;
+    }
+  }
   if (sparse.needs_a_wait()) {  // An error must not show the padding's dimension.
     batch_of_product(a.sym_sizes(), b.sym_sizes());
   }

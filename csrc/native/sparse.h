@@ -135,6 +135,8 @@ Sparse as_matrices(const Sparse& input, bool prefers_columns);
 // `bias` is for the last dimension of the result, with the sparse operand on the right.
 Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
                          const std::optional<Tensor>& bias, Reduction kind = Reduction::Sum);
+// x @ matrix^T + bias by the quickest route, or undefined if that does not apply.
+Tensor plain_product(const Sparse& matrix, const Tensor& x, const Tensor& bias = {});
 // The batch of `own @ other`, or of `other @ own`. An error if they cannot be multiplied.
 SymDimVector batch_of_product(SymIntArrayRef own, SymIntArrayRef other, bool own_is_left = true);
 

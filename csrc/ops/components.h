@@ -132,6 +132,11 @@ Selected filter(TensorList indices, SymIntArrayRef format, const Tensor& keep,
 Selected select_lines(TensorList indices, SymIntArrayRef format, const Tensor& lines,
                       SymIntArrayRef new_format, const OptionalTensor& values,
                       std::optional<SymInt> nse, ScalarType index_dtype);
+// Likewise for the places within each line: those listed, or else `first` and the next ones. It is
+// only for a device whose host need not wait, and for widths below 2^32.
+Selected select_places(TensorList indices, SymIntArrayRef format, const OptionalTensor& places,
+                       SymInt first, SymIntArrayRef new_format, const OptionalTensor& values,
+                       ScalarType index_dtype);
 // The union or the intersection: (compressed, plain, source in a, source in b, largest). With both
 // operands' `values`, their sum comes in place of the sources.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> combine(TensorList a, TensorList b,
@@ -242,6 +247,8 @@ inline at::Tensor offs_in(at::TensorList indices) {
   X(filter, "(" SPARSE_PATTERN ", Tensor keep, SymInt? nse)" SPARSE_SELECTED) \
   X(select_lines, "(" SPARSE_PATTERN ", Tensor lines, SymInt[] new_format, Tensor? values," \
                   " SymInt? nse, ScalarType index_dtype)" SPARSE_SELECTED) \
+  X(select_places, "(" SPARSE_PATTERN ", Tensor? places, SymInt first, SymInt[] new_format," \
+                   " Tensor? values, ScalarType index_dtype)" SPARSE_SELECTED) \
   X(combine, "(Tensor[] a, Tensor[] b, SymInt[] format, bool intersects, Tensor[] values," \
              " ScalarType index_dtype) -> (Tensor compressed, Tensor plain, Tensor from_a," \
              " Tensor from_b, Tensor largest)") \

@@ -1,10 +1,12 @@
 // Sparse @ strided. The kernel knows row-major patterns only, and sums nothing over the batch.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/record_function.h>
 
 #include "ops/dispatch.h"
 #include "ops/products.h"
 #include "ops/regroup.h"
+#include "ops/spmm.h"
 
 namespace sparse_ext {
 namespace {
@@ -78,11 +80,11 @@ class Multiplication {
     const bool gathers =
         is_mostly_unread && (regrouping_.summed() > 1 || !is_read_in_place(dense_));
     // With one column, a separate pass over the indices would be a third of the time.
-    const bool needs_a_pass = out_.size(-1) > 1 || task.experts || is_packed();
+    const bool needs_a_pass = out_.size(-1) > 1 || task.experts || pattern_.is_packed();
     // Packed indices were valid when they were packed. On a GPU, a pass that nobody remembers, as
     // under graph capture, would be two more launches at every call.
     const bool checks_as_it_reads =
-        is_packed() && device_.faults_are_fatal() && !pattern_.owner().remembers();
+        pattern_.is_packed() && device_.faults_are_fatal() && !pattern_.owner().remembers();
     if (regrouping_.is_needed() || gathers || (needs_a_pass && !checks_as_it_reads)) {
       pattern_.validate();
     }
@@ -108,10 +110,7 @@ class Multiplication {
     if (!gathers && regrouping_.summed() == 1 && multiply_by_bitmap(task, regrouped.order)) {
       return;
     }
-    if (is_packed() && !regrouping_.is_needed() && !gathers) {
-      use_packed_plain(task);
-    }
-    launch(task);
+    launch(task, /*may_stay_packed=*/pattern_.is_packed() && !regrouping_.is_needed() && !gathers);
   }
 
   // Unless the device prefers its other kernels. `order` is defined for a transposed pattern.
@@ -133,7 +132,7 @@ class Multiplication {
         pattern_.unpack();
         task.pattern = pattern_.compressed();
       }
-      const bool may_keep = cache_ != nullptr && !is_packed();
+      const bool may_keep = cache_ != nullptr && !pattern_.is_packed();
       bitmap = may_keep ? cache_->bitmap(device_, task.pattern) : bitmap;
       bitmap = bitmap.defined() ? bitmap : bitmap_of(device_, task.pattern);
       task.bitmap = data_of<uint64_t>(bitmap);
@@ -151,41 +150,27 @@ class Multiplication {
     return true;
   }
 
-  bool is_packed() const {
-    return pattern_.short_plain() != nullptr || pattern_.bitmap() != nullptr;
-  }
-
-  // Nothing is kept for these, whose purpose is to be small.
-  void use_packed_plain(SpmmTask& task) {
-    SpmmTask packed = task;
-    packed.is_packed = true;
-    packed.pattern.plain.data = nullptr;
-    packed.short_plain = pattern_.short_plain();
-    packed.bitmap = pattern_.bitmap();
-    packed.columns = out_.size(-1);
-    if (device_.kernels().compute.spmm_needs(packed).reads_packed) {
-      task = packed;
-      task.check = std::min(task.check, Check::Bounds);
-    } else {
-      pattern_.unpack();
-      task.pattern = pattern_.compressed();
-    }
-  }
-
   int64_t pattern_size(int64_t dim) const {
     return dim < copy_dims_ ? 1 : format_.shape[dim - copy_dims_];
   }
 
-  // One vector against the layout. Its transpose would cost more to read than it saves.
+  // A product against the layout, where the transpose would cost more to read than it saves.
   bool multiply_with_no_transpose(SpmmTask& task) {
-    const auto kernel = device_.kernels().optional.multiply_transposed;
+    const OptionalKernels& kernels = device_.kernels().optional;
+    const auto kernel = kernels.multiply_transposed;
+    const int64_t rows = format_.matrices() * format_.rows();
+    task.columns = out_.size(-1);
     if (kernel == nullptr || task.experts || !format_.is_column_major() ||
         format_.block_rows * format_.block_columns > 1 || regrouping_.summed() > 1 ||
         task.element > Element::BFloat16 || dense_.is_neg() ||
-        out_.numel() != format_.matrices() * format_.rows() ||
-        is_hypersparse(out_.numel(), pattern_.nse())) {
+        out_.numel() != rows * task.columns || is_hypersparse(rows, pattern_.nse()) ||
+        !kernels.needs_no_transpose(task)) {
       return false;
     }
+    if (task.columns > 1) {
+      pattern_.validate();
+    }
+    RECORD_FUNCTION("sparse_ext::product with no transpose", c10::ArrayRef<const c10::IValue>{});
     const Tensor operand = aligned(dense_);
     pattern_.unpack();
     task.pattern = pattern_.compressed();
@@ -284,34 +269,13 @@ class Multiplication {
     add_bias(whole, bias_);
   }
 
-  // Gives the task what its kernel asks for. The result keeps that alive.
-  std::array<Tensor, 2> provide_for(SpmmTask& task) const {
-    const SpmmNeeds needs = device_.kernels().compute.spmm_needs(task);
-    if (cache_ != nullptr && needs.may_cut_lines) {
-      task.longest_line = cache_->longest_line(device_, task);
-    }
-    const bool has_cache = cache_ != nullptr && !is_packed() && task.check != Check::All &&
-                           task.pattern.plain.data == pattern_.compressed().plain.data;
-    const Tensor short_plain = has_cache && needs.reads_short_plain
-                                   ? cache_->short_plain(device_, task.pattern)
-                                   : Tensor();
-    const Tensor bitmap =
-        has_cache && needs.bitmap_words > 0 ? cache_->bitmap(device_, task.pattern) : Tensor();
-    if (has_cache) {
-      task.short_plain = data_of<uint16_t>(short_plain);
-      task.bitmap = data_of<uint64_t>(bitmap);
-    }
-    return {short_plain, bitmap};
-  }
-
-  void launch(SpmmTask& task) const {
+  void launch(SpmmTask& task, bool may_stay_packed = false) {
     const Tensor operand = as_kernels_want(device_, format_, dense_);
     const Tensor result = wanted_order(device_, format_, out_) == Contiguous::Rows
                               ? device_.empty(out_.sizes(), out_.scalar_type())
                               : out_;
     address(task, operand, result);
-    const auto provided = provide_for(task);
-    device_.run(device_.kernels().compute.spmm, task);
+    run_spmm(device_, pattern_, cache_.get(), task, may_stay_packed);
     if (!result.is_same(out_)) {
       out_.copy_(result);
     }

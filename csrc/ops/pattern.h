@@ -63,6 +63,7 @@ class Pattern {
   // Each is null unless the pattern came in that form.
   const uint16_t* short_plain() const { return is_bitmap_ ? nullptr : data_of<uint16_t>(packed_); }
   const uint64_t* bitmap() const { return is_bitmap_ ? data_of<uint64_t>(packed_) : nullptr; }
+  bool is_packed() const { return packed_.defined(); }
 
   // These two are for the contents of compressed indices. The first is enough for a kernel that
   // checks bounds, and does nothing if the pattern's owner knows it to be valid.

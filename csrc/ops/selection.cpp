@@ -1,4 +1,4 @@
-// Some of a pattern's entries, or some of its lines.
+// Some of a pattern's entries, some of its lines, or some places of each line.
 #include "ops/components.h"
 #include "ops/new_pattern.h"
 #include "ops/values.h"
@@ -123,6 +123,64 @@ ops::Selected ops::select_lines(TensorList indices, SymIntArrayRef code, const T
   }
   const Tensor moved = device.empty(format.values_shape(task.out.nse), values->scalar_type());
   copy(contiguous(*values), moved);
+  return {out.compressed, out.plain, moved, largest};
+}
+
+ops::Selected ops::select_places(TensorList indices, SymIntArrayRef code,
+                                 const OptionalTensor& given_places, SymInt given_first,
+                                 SymIntArrayRef new_code, const OptionalTensor& values,
+                                 ScalarType index_dtype) {
+  const Device device("indexing", first_index(indices));
+  const auto kernel = device.kernels().optional.select_places;
+  SPARSE_CHECK(kernel != nullptr, "expected tensors on the CPU; trace the program on this device");
+  const Format format = Format::decode(code);
+  const Format to = Format::decode(new_code);
+  Pattern pattern(device, indices, format);
+  const bool is_listed = given_places && given_places->defined();
+  const Tensor places = is_listed ? int64_vector(device, "places", *given_places) : Tensor();
+  const int64_t first = concrete(given_first);
+  SPARSE_CHECK(
+      !to.is_coo() && !format.is_coo() && to.offset_count() == format.offset_count() &&
+          std::max(to.width(), format.width()) < UINT32_MAX &&
+          (is_listed ? places.size(0) == to.width()
+                     : first >= 0 && first <= format.width() - to.width()),
+      "expected compressed formats with the same lines, and a place for each new one, got ", code,
+      " and ", new_code);
+  const bool has_values = values && values->defined();
+  if (has_values) {
+    pattern.check_values(*values);
+  }
+  pattern.validate();
+  const Tensor in = has_values ? contiguous(*values) : Tensor();
+  const bool carries_values = has_values && in.dim() == 1 && in.element_size() <= 8;
+  NewPattern out(device, to, index_dtype);
+  const Tensor starts = device.zeros({to.offset_count()});
+  Tensor largest;
+  Tensor moved;
+  const auto allocate = [&] {
+    device.inclusive_scan(starts);
+    largest = out.allocate_from(starts);
+    moved = device.empty(out.plain.sizes(), carries_values ? in.scalar_type() : at::kLong);
+    return AssemblyTask::Arrays{index_array(out.plain), moved.mutable_data_ptr()};
+  };
+  if (pattern.nse() == 0 || to.width() == 0) {
+    allocate();
+  } else {
+    device.run(kernel, PlaceSelection{
+                           .in = pattern.compressed(),
+                           .places = data_of<int64_t>(places),
+                           .first = first,
+                           .count = to.width(),
+                           .values = carries_values ? bytes_of(in) : nullptr,
+                           .value_bytes = carries_values ? static_cast<int>(in.element_size()) : 0,
+                           .starts = starts.mutable_data_ptr<int64_t>(),
+                           .allocate = allocate});
+  }
+  if (has_values && !carries_values) {
+    const Tensor source = std::exchange(
+        moved, device.empty(format.values_shape(out.plain.size(0)), in.scalar_type()));
+    take_rows(device, in, source, moved);
+  }
   return {out.compressed, out.plain, moved, largest};
 }
 

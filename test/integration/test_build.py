@@ -55,6 +55,7 @@ def test_the_lesser_instruction_sets(capability):
         "products",
         "softmax",
         "pruned",
+        "plans",
         "attention",
     )
     files = [*(f"test/ops/test_{name}.py" for name in vectorized), "test/nn/test_compact.py"]

@@ -61,7 +61,7 @@ def test_against_dense(device, layout, batch, rows, columns, density, tokens, dt
     assert_close(*(oracle.arrays_of(each.weight()) for each in (layer, usual)), check_dtype=False)
     format, nse = usual.weight()._format(), len(usual.weight.values)
     bitmap = (format.offset_count - 1) * math.ceil(format.width / 64) * 8
-    assert layer.weight.plain_indices.nbytes == min(bitmap, 2 * nse)
+    assert layer.weight.plain_indices.nbytes == (bitmap if bitmap < nse else 2 * nse)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 70])

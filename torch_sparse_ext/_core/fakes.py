@@ -231,6 +231,19 @@ def _select_lines(
 
 
 @_fake
+def _select_places(
+    indices: Indices,
+    format: Code,
+    places: Tensor | None,
+    first: int,
+    new_format: Code,
+    values: Tensor | None,
+    index_dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    return _select_lines(indices, format, indices[0], new_format, values, None, index_dtype)
+
+
+@_fake
 def _combine(
     a: Indices,
     b: Indices,

@@ -21,12 +21,13 @@ def has_short_indices(format: Format) -> bool:
 
 
 def packed(indices: Sequence[Tensor], format: Format) -> tuple[Tensor, Tensor]:
-    """The same pattern in the fewest bytes."""
+    """The same pattern in few bytes."""
     compressed, plain = indices
     nse = plain.shape[0]
     dtype = torch.int32 if max(nse, format.width) <= _MOST_INT32 else torch.int64
     lines, line_bytes = format.packed_shape(nse, as_bitmap=True)
-    as_bitmap = lines * line_bytes < nse * (2 if has_short_indices(format) else dtype.itemsize)
+    # Few tokens scan a whole bitmap, so it must save half of the short indices, which are faster.
+    as_bitmap = lines * line_bytes < nse * (1 if has_short_indices(format) else dtype.itemsize)
     if as_bitmap or has_short_indices(format):
         return compressed.to(dtype), ops._pack.default(indices, format.encode(), as_bitmap)
     return compressed.to(dtype), plain.to(dtype)

@@ -35,6 +35,13 @@ class _Settled(NamedTuple):
     plain: Tensor
     plain_address: int
 
+    def holds(self, format: Tensor, plain: Tensor) -> bool:
+        return (
+            format is self.format
+            and tensors.version_of(format) == self.format_version
+            and (plain is not self.plain or plain.data_ptr() == self.plain_address)
+        )
+
 
 class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
     """A trainable copy of a RaggedSparse: a `values` Parameter, and buffers for the pattern.
@@ -130,12 +137,16 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
         """Like `self()._arguments()`, but quicker, and packed indices stay so."""
         if not modules.runs_only_forward(self, SparseWeight):
             return self()._arguments()
-        self._check_buffers()
         parameters, buffers, _ = modules.tables_of(self)
         if torch.compiler.is_compiling() or "values" not in parameters:
+            self._check_buffers()
             return self._as_held()._arguments()
-        indices = buffers["compressed_indices"], buffers["plain_indices"]
-        return *indices, parameters["values"], tuple(self.shape), tensors.layout_number(self.layout)
+        settled, plain = self._settled, buffers["plain_indices"]
+        if not settled.holds(buffers["format"], plain):
+            self._check_buffers()
+            plain = buffers["plain_indices"]
+        layout = tensors.layout_number(self.layout)
+        return buffers["compressed_indices"], plain, parameters["values"], tuple(self.shape), layout
 
     def _check_buffers(self) -> None:
         settled = self._settled
@@ -146,8 +157,9 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
             return
         buffers = modules.tables_of(self)[1]
         format, plain = buffers["format"], buffers["plain_indices"]
-        if format is not settled.format or tensors.version_of(format) != settled.format_version:
-            self._check_format()
+        if settled.holds(format, plain):
+            return
+        self._check_format()
         if plain is settled.plain and plain.data_ptr() != settled.plain_address:
             # Moved through `.data`, as by FSDP. Operators would not trust the new memory.
             commit(self._steps_to_hold(self.layout, _copies(self._held_indices(), plain.device)))

@@ -118,7 +118,7 @@ void multiply_experts(const SpmmTask& task) {
     own.short_plain = advanced(task.short_plain, first * 2);
     own.bitmap =
         has_matrix ? advanced(task.bitmap, first_line * words_of_a_line(all) * 8) : nullptr;
-    spmm(nullptr, own);
+    spmm(nullptr, own, plan_spmm(own));
   });
 }
 

@@ -11,7 +11,8 @@ namespace {
 
 // A longer line is summed in segments of this many entries, whatever the number of threads.
 constexpr int64_t kSegment = 1 << 14;
-constexpr int64_t kStripRows = 32;  // Rows that wait in cache to be converted or transposed.
+constexpr int64_t kStripRows = 32;         // Rows that wait in cache to be converted or transposed.
+constexpr int64_t kCachedBytes = 1 << 19;  // That the L2 cache holds.
 
 struct Piece {
   Range batch;
@@ -42,6 +43,9 @@ class Multiplier {
     choose_panels();
     if (order_.data != nullptr && (area_ > 1 ? kWidens : panels_ > 1)) {
       prepare_all_values();
+    }
+    if (task.is_packed && task.bitmap != nullptr && panels_ > 1) {
+      list_all_indices();
     }
   }
 
@@ -98,6 +102,23 @@ class Multiplier {
     order_.data = nullptr;
   }
 
+  // Where each panel would read them from the bitmap again.
+  void list_all_indices() {
+    uint16_t* all = listed_.reserve(pattern_.nse);
+    on_threads_with_lines(pattern_, 1, [&](const auto& for_each_part) {
+      Scratch<uint16_t> scratch;
+      for_each_part([&](Range part) {
+        for (int64_t line = part.begin; line < part.end; line += kStripRows) {
+          const Range lines{line, smaller(line + kStripRows, part.end)};
+          check_offsets(pattern_, lines);
+          const Range entries = pattern_.checked_entries(lines.begin, lines.end);
+          std::copy_n(packed_plain(task_, lines, scratch) + entries.begin, entries.size(),
+                      all + entries.begin);
+        }
+      });
+    });
+  }
+
   // Points the product at the values of its lines, which may first be prepared in cache.
   void provide_values(simd::LineProduct<T>& product, int64_t batch, Scratch<T>& scratch) const {
     if (prepared_values_.data() != nullptr || (!kWidens && (area_ > 1 || order_.data == nullptr))) {
@@ -116,21 +137,19 @@ class Multiplier {
     if (task_.block_rows > 1) {
       return kUsualWidth;
     }
-    // With 32-byte vectors, well filled lines of floats gain more from runs that are twice as long
-    // than they lose by reading their entries twice as often, unless those are widened or unpacked.
-    if (std::is_same_v<Stored, float> && !task_.is_packed && lanes == 8 && area_ == 1 &&
-        depth_ >= 256 && pattern_.nse / pattern_.all_lines() >= depth_ / 4) {
-      return kUsualWidth / 2;
-    }
     return larger(kUsualWidth, simd::kWideVectors * lanes);
   }
 
   // A staged panel is aligned and stays in the L2 cache. It pays when its rows are used often.
   void choose_panels() {
-    constexpr int64_t kCachedBytes = 1 << 19;
     const bool in_place = is_usable_in_place<Stored>(dense_, task_.columns);
     const int64_t lanes = simd::arithmetic<Stored>().lanes;
     panel_width_ = smaller(widest_panel(lanes), task_.columns);
+    if (std::is_same_v<T, float> && area_ == 1 && panel_width_ < task_.columns) {
+      // Even ones, since a narrow panel reads as many entries as a wide one.
+      const int64_t even = ceil_div(task_.columns, ceil_div(task_.columns, panel_width_));
+      panel_width_ = round_up(even, lanes);
+    }
     panel_stride_ = panel_width_ == 1 ? 1 : round_up(panel_width_, lanes);
     run_ = run_length(pattern_, task_.block_columns, panel_stride_ * sizeof(T),
                       /*is_for_l1=*/task_.block_rows == 1);
@@ -248,7 +267,10 @@ class Multiplier {
             .columns = columns,
             .out = nullptr,
             .out_stride = panel_stride_,
-            .passes_through = passes_through_};
+            .passes_through = passes_through_,
+            .prefetches_runs =
+                run_ < pattern_.width && depth_ * panel_stride_ * sizeof(T) > kCachedBytes &&
+                run_ * task_.block_columns * panel_stride_ * sizeof(T) > kCachedBytes / 16};
   }
 
   const T* staged_panel(int64_t batch, int64_t column, int64_t columns, Worker& worker) const {
@@ -316,7 +338,9 @@ class Multiplier {
           if (panel == piece.panels.begin) {
             check(product);
           }
-          if (task_.is_packed) {
+          if (listed_.data() != nullptr) {
+            product.short_plain = listed_.data();
+          } else if (task_.is_packed) {
             product.short_plain = packed_plain(task_, {product.begin, product.end}, worker.plain);
           }
           provide_values(product, batch, worker.values);
@@ -398,6 +422,7 @@ class Multiplier {
   bool passes_through_;
   Scratch<T> prepared_values_;
   Scratch<T> staged_dense_;
+  Scratch<uint16_t> listed_;
   bool stages_panels_ = false;
   int64_t panel_width_ = 0;
   int64_t panel_stride_ = 0;
@@ -407,20 +432,8 @@ class Multiplier {
 
 }  // namespace
 
-SpmmNeeds spmm_needs(const SpmmTask& task) {
-  // Experts choose their kernels one by one.
-  const int64_t words = task.experts ? 0 : bitmap_words(task);
-  return {.reads_short_plain = words == 0 && fits_short_plain(task),
-          .bitmap_words = words,
-          .reads_packed = fits_short_plain(task)};
-}
-
-void spmm(Stream, const SpmmTask& task) {
-  if (task.experts) {
-    multiply_experts(task);
-  } else if (!multiply_few_vectors(task)) {
-    with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
-  }
+void multiply_by_lines(const SpmmTask& task) {
+  with_number(task.element, [&](auto stored) { Multiplier<decltype(stored)>(task).run(); });
 }
 
 }  // namespace sparse_ext::cpu

@@ -12,34 +12,6 @@ namespace {
 constexpr int64_t kStripRows = 64;
 constexpr int64_t kWordBits = 64;
 
-bool has_plain_values(const SpmmTask& task) {
-  return task.order.data == nullptr && task.element <= Element::BFloat16;
-}
-
-int64_t lanes_for(Element element) {
-  return element == Element::Double ? simd::arithmetic<double>().lanes
-                                    : simd::arithmetic<float>().lanes;
-}
-
-// A register holds part of one row of a block, or several whole rows.
-bool suits_dots(const SpmmTask& task) {
-  const int64_t lanes = lanes_for(task.element);
-  const int64_t width = task.block_columns;
-  const bool is_row_major = (width == 1 || task.values.column_stride == 1) &&
-                            (task.block_rows == 1 || task.values.row_stride == width);
-  const bool reads_most_of_the_vectors =
-      2 * task.pattern.nse >= task.pattern.matrices * task.pattern.width;
-  // Dots cost in proportion to the columns, and tiles to the registers that those start. Only
-  // blocks of several registers are still ahead beyond one.
-  const int64_t registers = ceil_div(task.columns, lanes);
-  const bool is_large = task.block_rows > 2 && task.block_rows * width >= 4 * lanes;
-  const bool tiles_would_idle =
-      4 * task.columns <= 3 * registers * lanes && registers <= (is_large ? 2 : 1);
-  return has_plain_values(task) && is_row_major && reads_most_of_the_vectors &&
-         task.block_rows * width % lanes == 0 && (width % lanes == 0 || lanes % width == 0) &&
-         tiles_would_idle;
-}
-
 // One thread's part.
 template <class Stored>
 class VectorWorker {
@@ -209,35 +181,16 @@ bool multiply(const SpmmTask& task, int64_t words) {
 
 }  // namespace
 
-int64_t bitmap_words(const SpmmTask& task) {
-  if (!has_plain_values(task) || task.element == Element::Double ||
-      task.block_rows * task.block_columns > 1 || (task.is_packed && task.bitmap == nullptr)) {
-    return 0;
-  }
-  const int64_t words = words_of_a_line(task.pattern);
-  const double density = static_cast<double>(task.pattern.nse) /
-                         static_cast<double>(task.pattern.all_lines()) /
-                         static_cast<double>(words * kWordBits);
-  // Costs in cycles: of a register's worth of columns, and of an entry for the kernels with
-  // indices.
-  const auto lanes = static_cast<double>(lanes_for(task.element));
-  const auto columns = static_cast<double>(task.columns);
-  const double spreading = lanes == 4 ? 8 : 1.6;
-  const double by_bitmap =
-      spreading * static_cast<double>(ceil_div(task.columns, simd::kVectorsAtOnce)) + 0.8 * columns;
-  const double by_index = task.columns == 1 ? 1.15 : 1.2 + std::ceil(columns / lanes);
-  const double listing = task.is_packed ? 0.13 : 0;  // A column's share of making indices.
-  return by_bitmap / lanes < by_index * density + listing ? words : 0;
+bool multiply_by_bitmap(const SpmmTask& task) {
+  bool has_served = false;
+  with_real(task.element, [&](auto stored) {
+    has_served = multiply<decltype(stored)>(task, words_of_a_line(task.pattern));
+  });
+  return has_served;
 }
 
-bool multiply_few_vectors(const SpmmTask& task) {
-  const int64_t words = bitmap_words(task);
-  bool has_served = false;
-  if (words > 0 || suits_dots(task)) {
-    with_real(task.element,
-              [&](auto stored) { has_served = multiply<decltype(stored)>(task, words); });
-  }
-  return has_served;
+void multiply_by_block_dots(const SpmmTask& task) {
+  with_real(task.element, [&](auto stored) { multiply<decltype(stored)>(task, /*words=*/0); });
 }
 
 }  // namespace sparse_ext::cpu

@@ -121,7 +121,7 @@ class Scatterer {
 
 }  // namespace
 
-void multiply_transposed(Stream, const SpmmTask& task) {
+void multiply_vector_transposed(const SpmmTask& task) {
   with_real(task.element, [&](auto stored) { Scatterer<decltype(stored)>(task).run(); });
 }
 

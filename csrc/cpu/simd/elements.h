@@ -55,9 +55,12 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
   const int64_t depth = kWidth == Width::One ? 1 : p.block_columns;
   const T* dense = p.dense + column;
   const int64_t lines = p.end - p.begin;
-  const bool streams = p.may_stream && p.run >= p.width && kVectors * kVectorBytes >= 64 &&
+  const bool streams = p.may_stream && p.run >= p.width && kVectors * kVectorBytes % 64 == 0 &&
                        std::is_same_v<Lanes, AllLanes<T>> &&
                        (address_of(p.out + column) | p.out_stride * sizeof(T)) % 64 == 0;
+  // The next run's rows that each line asks for, where most of them will be read.
+  const int64_t share =
+      p.prefetches_runs && p.run * depth <= 8 * lines ? ceil_div(p.run * depth, lines) : 0;
   int64_t cursors[kMostLines + kLinesAhead] = {};
   for (int64_t i = 0; i < lines; ++i) {
     cursors[i] = p.offsets[p.begin + i];
@@ -70,6 +73,13 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       SPARSE_UNROLL
       for (int byte = 0; !streams && byte < kVectors * kVectorBytes; byte += 64) {
         prefetch(out, kLinesAhead * p.out_stride * sizeof(T) + byte);
+      }
+      for (int64_t row = i * share; row < (i + 1) * share; ++row) {
+        SPARSE_UNROLL
+        for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
+          prefetch<kToL2>(
+              dense, ((is_last ? 0 : bound * depth) + row) * p.dense_stride * sizeof(T) + byte);
+        }
       }
       Sums<T, 1, kVectors> sums[kParts];
       if (first > 0) {
@@ -215,26 +225,6 @@ void multiply_vector(const LineProduct<T>& p, const Index* plain) {
                       : multiply_vector_by<T, Offset, false, Index>)(p, plain);
   };
   p.offsets.wide ? by(int64_t{}) : by(int32_t{});
-}
-
-template <class Stored, class T>
-void scatter_lines(const Compressed& pattern, Range lines, const Stored* values,
-                   const Stored* factors, int64_t factor_stride, T* __restrict sums) {
-  const auto scatter = [&](auto index) {
-    const auto* offsets = static_cast<const decltype(index)*>(pattern.offsets.data);
-    const auto* plain = static_cast<const decltype(index)*>(pattern.plain.data);
-    int64_t entry = offsets[lines.begin];
-    for (int64_t line = lines.begin; line < lines.end; ++line) {
-      const auto factor = static_cast<T>(factors[(line - lines.begin) * factor_stride]);
-      prefetch(values + entry, kStreamAhead / 2);
-#pragma GCC unroll 2
-      for (const int64_t end = offsets[line + 1]; entry < end; ++entry) {
-        sums[plain[entry]] =
-            multiply_add(static_cast<T>(values[entry]), factor, sums[plain[entry]]);
-      }
-    }
-  };
-  pattern.plain.wide ? scatter(int64_t{}) : scatter(int32_t{});
 }
 
 }  // namespace

@@ -12,6 +12,8 @@
 #include "cpu/simd/rows.h"
 #include "cpu/simd/sample.h"
 #include "cpu/simd/sample_panel.h"
+#include "cpu/simd/scatter.h"
+#include "cpu/simd/shared_loads.h"
 
 namespace sparse_ext::cpu::simd {
 namespace {
@@ -25,6 +27,7 @@ Arithmetic<Stored> make_arithmetic() {
     table.reduce_line = reduce_line<T>;
     table.multiply_block_dots = multiply_block_dots<Stored>;
     table.scatter_lines = scatter_lines<Stored, T>;
+    table.scatter_rows = scatter_rows<Stored>;
   }
   if constexpr (std::is_floating_point_v<Stored>) {
     table.take_extremes = take_extremes<T>;
@@ -37,6 +40,7 @@ Arithmetic<Stored> make_arithmetic() {
   if constexpr (std::is_same_v<T, float>) {
     table.are_finite = are_finite;
     table.multiply_bitmap = multiply_bitmap<Stored>;
+    table.prepare_run = prepare_run<Stored>;
     table.sample_panel = sample_panel;
   }
   return table;
@@ -57,6 +61,8 @@ inline void install(Routines& routines, const char* name) {
   routines.list_bits = list_bits;
   routines.greatest_short = greatest_short;
   routines.copy_runs = copy_runs;
+  routines.panel_vectors = kPanelVectors;
+  routines.multiply_run = multiply_run;
   install_arithmetic<float, double, c10::Half, c10::BFloat16>(routines);
 }
 

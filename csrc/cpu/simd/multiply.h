@@ -158,12 +158,28 @@ void multiply_blocks(const LineProduct<T>& p) {
   }
 }
 
+// Single floats take any whole number of vectors in one pass, so that panels can be of even width.
+template <class T, int... kVectors>
+bool multiply_in_one_pass(const LineProduct<T>& p, std::integer_sequence<int, kVectors...>) {
+  if constexpr (std::is_same_v<T, float> && kVectorBytes > 16) {
+    const auto run = [&](auto plain) {
+      return ((p.columns == kVectors * kLanes<T> &&
+               (multiply_elements<T, kVectors, Width::One>(p, plain, 0, AllLanes<T>{}), true)) ||
+              ...);
+    };
+    return p.block_columns == 1 && (p.short_plain != nullptr ? run(p.short_plain) : run(p.plain));
+  }
+  return false;
+}
+
 template <class T>
 void multiply_lines(const LineProduct<T>& p) {
   if (p.block_rows > 1 || p.order.data != nullptr) {
     multiply_blocks(p);
   } else if (!p.is_by_a_vector()) {
-    cover_columns<T, kWideVectors>(0, p.columns, RowColumns<T>{p});
+    if (!multiply_in_one_pass(p, std::integer_sequence<int, 3, 5, 6, 7>{})) {
+      cover_columns<T, kWideVectors>(0, p.columns, RowColumns<T>{p});
+    }
   } else if (p.short_plain != nullptr) {
     multiply_vector(p, p.short_plain);
   } else if (p.plain.wide) {

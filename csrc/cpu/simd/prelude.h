@@ -3,10 +3,12 @@
 // copy of each, for all callers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "cpu/simd/routines.h"

@@ -12,6 +12,7 @@ constexpr int64_t kMostLines = 128;  // Of a PanelSample, or a LineProduct but b
 constexpr int64_t kVectorsAtOnce = 4;
 constexpr int64_t kListedWords = 1024;
 constexpr int64_t kListSlack = 8;
+constexpr int64_t kRunColumns = 192;  // That a group of rows takes at a time; see shared_loads.h.
 
 template <class T>
 struct Tile {
@@ -44,8 +45,9 @@ struct LineProduct {
   int64_t columns;
   T* out;  // The first row of line `begin`.
   int64_t out_stride;
-  bool may_stream = false;      // Whether `out` would have left the caches before it is read.
-  bool passes_through = false;  // As from should_pass_through, for the entries.
+  bool may_stream = false;       // Whether `out` would have left the caches before it is read.
+  bool passes_through = false;   // As from should_pass_through, for the entries.
+  bool prefetches_runs = false;  // Whether the next run of `dense` is beyond the L2 cache.
 
   // Its kernel checks the indices' bounds as it goes.
   bool is_by_a_vector() const {
@@ -64,6 +66,61 @@ struct BitmapProduct {
   int64_t count;
   T* out;
   int64_t out_stride;
+};
+
+// The columns of a run that a group of rows stores. Those of kind k are from ends[k - 1] to
+// ends[k].
+struct RowGroup {
+  uint8_t ends[16];
+  uint8_t columns[kRunColumns + 64];
+};
+
+// Some lines of entries that are one row high, in the kRunColumns columns from `first_column` on.
+// The pattern is read from the bitmap, else from the short indices, else from the plain ones.
+template <class Stored>
+struct RunSource {
+  Compressed pattern;
+  const uint16_t* short_plain;
+  const uint64_t* bitmap;
+  IndexArray order;
+  int64_t block_columns;  // Divides kRunColumns.
+  const Stored* values;
+  Range lines;
+  int64_t first_column;
+  int64_t* cursors;  // Each line's first entry of this run. They move on to the next run.
+  float* tile;       // Gets (lines, kRunColumns) values. Where none is stored it has anything.
+  RowGroup* groups;
+};
+
+// sums = (a prepared run) @ panel, or `sums` plus that. Rows of both have `vectors` vectors, and
+// `sums` has room for whole groups.
+struct RunProduct {
+  const RowGroup* groups;
+  const float* tile;
+  int64_t rows;
+  const float* panel;
+  int64_t vectors;
+  float* sums;
+  bool adds;
+  // Memory to ask for on the way: one stretch, and some bytes from a place for each row.
+  const void* upcoming_panel;
+  int64_t upcoming_panel_bytes;
+  const void* const* upcoming_values;
+  Range upcoming_bytes;
+};
+
+// Each entry within `places` adds its line's row of `dense`, times its value, to its place's row of
+// `sums`. Rows of both have up to kWideVectors vectors.
+template <class Stored, class T = Accumulator<Stored>>
+struct RowScatter {
+  IndexArray plain;
+  const Stored* values;
+  Range* entries;  // What is left of each line. Their starts move past the places.
+  int64_t lines;
+  Range places;
+  const T* dense;
+  int64_t vectors;
+  T* sums;  // Of the first place.
 };
 
 // One line of row-major blocks. If they are narrower than a register, a vector fills one with
@@ -186,6 +243,7 @@ struct Arithmetic {
   // Adds each line's values, times its factor, to the sums that its indices name.
   void (*scatter_lines)(const Compressed&, Range lines, const Stored* values, const Stored* factors,
                         int64_t factor_stride, T* sums) = nullptr;
+  void (*scatter_rows)(const RowScatter<Stored>&) = nullptr;
   // For float and double. The first checks the indices' bounds.
   void (*take_extremes)(const ExtremeTask&, Range lines, bool smallest, T* ties) = nullptr;
   void (*multiply_dense)(const DenseProduct<T>&) = nullptr;
@@ -203,6 +261,7 @@ struct Arithmetic {
   // For those that are summed in float.
   bool (*are_finite)(const T* values, int64_t count) = nullptr;
   void (*multiply_bitmap)(const BitmapProduct<Stored>&) = nullptr;
+  void (*prepare_run)(const RunSource<Stored>&) = nullptr;
   void (*sample_panel)(const PanelSample&) = nullptr;
 };
 
@@ -226,6 +285,8 @@ struct Routines {
   // Unless `from` is null, copies a block's runs end to end, and prefetches those of `upcoming`.
   void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
                     const char* upcoming);
+  int64_t panel_vectors;  // The most that multiply_run takes.
+  void (*multiply_run)(const RunProduct&);
   std::tuple<Arithmetic<float>, Arithmetic<double>, Arithmetic<c10::Half>,
              Arithmetic<c10::BFloat16>, Arithmetic<Complex<float>>, Arithmetic<Complex<double>>,
              Arithmetic<uint8_t>, Arithmetic<uint16_t>, Arithmetic<uint32_t>, Arithmetic<uint64_t>>

@@ -1,0 +1,169 @@
+// Chooses the kernel of sparse @ dense. The choice rests on the sizes, the vector width and whether
+// the indices are packed, and never on threads or on what was kept: it decides the result's bits.
+#include <cmath>
+
+#include "cpu/kernels.h"
+#include "cpu/simd/routines.h"
+
+namespace sparse_ext::cpu {
+namespace {
+
+enum Method { kExperts, kBitmap, kBlockDots, kSharedLoads, kLines };
+
+// What the choice looks at.
+struct Sizes {
+  explicit Sizes(const SpmmTask& task)
+      : lanes(task.element == Element::Double ? simd::arithmetic<double>().lanes
+                                              : simd::arithmetic<float>().lanes),
+        vectors(static_cast<double>(ceil_div(task.columns, lanes))),
+        per_line(static_cast<double>(task.pattern.nse) /
+                 static_cast<double>(task.pattern.all_lines())),
+        is_summed_in_float(task.element <= Element::BFloat16 && task.element != Element::Double),
+        has_plain_values(task.order.data == nullptr && task.element <= Element::BFloat16) {}
+
+  // With each line rounded up to a multiple of so many entries.
+  double density(const SpmmTask& task, int64_t multiple) const {
+    return per_line / static_cast<double>(round_up(task.pattern.width, multiple));
+  }
+
+  int64_t lanes;
+  double vectors;  // In a row of the result.
+  double per_line;
+  bool is_summed_in_float;
+  bool has_plain_values;  // Real, and in the entries' order.
+};
+
+// These costs are in cycles for each cell of the matrix, stored or not.
+
+double cost_by_lines(const SpmmTask& task, const Sizes& sizes) {
+  constexpr double kEntryOfOneColumn = 1.15;
+  constexpr double kEntry = 1.2;     // Beside one cycle for each vector.
+  constexpr double kListing = 0.13;  // Of a packed bitmap as indices.
+  const double entry = task.columns == 1 ? kEntryOfOneColumn : kEntry + sizes.vectors;
+  return entry * sizes.density(task, 64) + (task.is_packed ? kListing : 0);
+}
+
+double cost_by_bitmap(const SpmmTask& task, const Sizes& sizes) {
+  const double spreading = sizes.lanes == 4 ? 8 : 1.6;  // Of a vector of cells, in each pass.
+  constexpr double kColumn = 0.8;
+  const auto passes = static_cast<double>(ceil_div(task.columns, simd::kVectorsAtOnce));
+  return (spreading * passes + kColumn * static_cast<double>(task.columns)) /
+         static_cast<double>(sizes.lanes);
+}
+
+bool suits_bitmap(const SpmmTask& task, const Sizes& sizes) {
+  return sizes.has_plain_values && sizes.is_summed_in_float &&
+         task.block_rows * task.block_columns == 1 && (!task.is_packed || task.bitmap != nullptr) &&
+         cost_by_bitmap(task, sizes) < cost_by_lines(task, sizes);
+}
+
+// A register holds part of one row of a block, or several whole rows.
+bool suits_block_dots(const SpmmTask& task, const Sizes& sizes) {
+  const int64_t lanes = sizes.lanes;
+  const int64_t width = task.block_columns;
+  const bool is_row_major = (width == 1 || task.values.column_stride == 1) &&
+                            (task.block_rows == 1 || task.values.row_stride == width);
+  const bool reads_most_of_the_vectors =
+      2 * task.pattern.nse >= task.pattern.matrices * task.pattern.width;
+  // Dots cost in proportion to the columns, and tiles to the registers that those start. Only
+  // blocks of several registers are still ahead beyond one.
+  const int64_t registers = ceil_div(task.columns, lanes);
+  const bool is_large = task.block_rows > 2 && task.block_rows * width >= 4 * lanes;
+  const bool tiles_would_idle =
+      4 * task.columns <= 3 * registers * lanes && registers <= (is_large ? 2 : 1);
+  return sizes.has_plain_values && is_row_major && reads_most_of_the_vectors &&
+         task.block_rows * width % lanes == 0 && (width % lanes == 0 || lanes % width == 0) &&
+         tiles_would_idle;
+}
+
+bool suits_shared_loads(const SpmmTask& task, const Sizes& sizes) {
+  if (!sizes.is_summed_in_float || task.block_rows > 1 || !task.has_sorted_lines ||
+      simd::kRunColumns % task.block_columns != 0 || task.check == Check::All) {
+    return false;
+  }
+  // Preparing a run costs by its cells, and each vector of columns then saves by its entries. The
+  // unit is a vector's saving on a full matrix.
+  constexpr double kNoSaving = 0.07;  // The density at which a group's rows share too little.
+  constexpr int64_t kFewestLines = 24;
+  const double preparing = sizes.lanes == 16 ? 1.6 : sizes.lanes == 8 ? 2.6 : 50;
+  // These have no bitmap. Blocks also have less to gain, since their own loop reads few indices.
+  constexpr double kTransposed = 1.3;
+  const double blocked = sizes.lanes == 16 ? 2.5 : task.block_columns <= 4 ? 10 : 28;
+  const double placing = task.block_columns > 1       ? blocked
+                         : task.order.data != nullptr ? kTransposed
+                                                      : 0;
+  const double density = sizes.density(task, simd::kRunColumns / task.block_columns);
+  return task.pattern.lines >= kFewestLines &&
+         sizes.vectors * (density - kNoSaving) >= preparing + placing;
+}
+
+}  // namespace
+
+SpmmPlan plan_spmm(const SpmmTask& task) {
+  const Sizes sizes(task);
+  const bool is_short = fits_short_plain(task);
+  const auto by_index = [&](Method method, const char* name) {
+    return SpmmPlan{
+        .method = method, .name = name, .reads_short_plain = is_short, .reads_packed = is_short};
+  };
+  const auto by_bitmap = [&](Method method, const char* name) {
+    return SpmmPlan{.method = method, .name = name, .reads_bitmap = true, .reads_packed = is_short};
+  };
+  if (task.experts) {  // Each has a plan of its own.
+    return by_index(kExperts, "sparse_ext::product of experts");
+  }
+  if (suits_shared_loads(task, sizes)) {
+    constexpr double kLeastForABitmap = 1.0 / 16;  // It then takes at most 2 bytes an entry.
+    constexpr const char* kName = "sparse_ext::product with shared loads";
+    const bool has_bitmap = sizes.has_plain_values && task.block_columns == 1 &&
+                            sizes.density(task, 64) >= kLeastForABitmap;
+    return has_bitmap ? by_bitmap(kSharedLoads, kName) : by_index(kSharedLoads, kName);
+  }
+  if (suits_bitmap(task, sizes)) {
+    return by_bitmap(kBitmap, "sparse_ext::product by a bitmap");
+  }
+  return suits_block_dots(task, sizes) ? by_index(kBlockDots, "sparse_ext::product by dots")
+                                       : by_index(kLines, "sparse_ext::product by lines");
+}
+
+int64_t scattered_run(const Compressed& pattern, int64_t row_bytes) {
+  constexpr int64_t kHalfTheL2Cache = 192 * 1024;
+  constexpr int64_t kFewestOfALine = 16;
+  const int64_t each = larger<int64_t>(pattern.nse / pattern.all_lines(), 1);
+  return larger(kHalfTheL2Cache / row_bytes, pattern.width / each * kFewestOfALine);
+}
+
+bool needs_no_transpose(const SpmmTask& task) {
+  constexpr int64_t kEntriesBeyondTheCaches = 1 << 21;  // A transpose reads values at random.
+  constexpr int64_t kMostPanels = 4;                    // Each reads the matrix again.
+  constexpr int64_t kLongestRunBytes = 1 << 20;
+  const Sizes sizes(task);
+  const int64_t vectors = ceil_div(task.columns, sizes.lanes);
+  const int64_t row_bytes = smaller<int64_t>(vectors, simd::kWideVectors) * sizes.lanes *
+                            (sizes.is_summed_in_float ? 4 : 8);
+  return task.columns == 1 ||
+         (task.pattern.nse / task.pattern.matrices >= kEntriesBeyondTheCaches &&
+          vectors <= kMostPanels * simd::kWideVectors &&
+          smaller(scattered_run(task.pattern, row_bytes), task.pattern.width) <=
+              kLongestRunBytes / row_bytes);
+}
+
+void spmm(Stream, const SpmmTask& task, const SpmmPlan& plan) {
+  switch (plan.method) {
+    case kExperts:
+      return multiply_experts(task);
+    case kSharedLoads:
+      return multiply_sharing_loads(task);
+    case kBlockDots:
+      return multiply_by_block_dots(task);
+    case kBitmap:
+      if (multiply_by_bitmap(task)) {
+        return;
+      }
+      [[fallthrough]];
+    default:
+      return multiply_by_lines(task);
+  }
+}
+
+}  // namespace sparse_ext::cpu

@@ -1,0 +1,338 @@
+// Sparse @ dense where a few rows of single elements share each load of the dense operand.
+//
+// A group of R rows sorts the columns of a run into 2^R - 1 kinds, by which of the rows store them:
+// bit i of a kind stands for row i. Each kind has a loop of its own, which adds a dense row to the
+// sums of just those rows, all in registers (Wilkinson, Cheshmi and Dehnavi, PLDI 2023). So only
+// stored values are multiplied. The contracts are in routines.h.
+#pragma once
+
+#include "cpu/simd/bitmap.h"
+#include "cpu/simd/bits.h"
+#include "cpu/simd/sums.h"
+
+namespace sparse_ext::cpu::simd {
+namespace {
+
+// Their product is three quarters of the registers.
+constexpr int kGroupRows = kRegisters == 32 ? 4 : 3;
+constexpr int kPanelVectors = kRegisters == 32 ? 6 : 4;
+constexpr int kAllRows = (1 << kGroupRows) - 1;
+constexpr int kRunWords = kRunColumns / 64;
+
+using RunBits = std::array<uint64_t, kRunWords>;
+
+// ---- Preparing a run.
+
+// Of a byte, or of one for each lane. Plain x86-64 has no instruction for this.
+SPARSE_HD int64_t count_few_bits(uint64_t bits) {
+  if constexpr (kVectorBytes > 16) {
+    return __builtin_popcountll(bits);
+  } else {
+    return (bits * 0x08040201 >> 3 & 0x11111111) * 0x11111111 >> 28 & 15;
+  }
+}
+
+// Like `spread`, but the other lanes get anything.
+template <class Stored>
+SPARSE_HD Vec<float> spread_loosely(const Stored* values, uint64_t bits) {
+#if SPARSE_VECTOR_BYTES == 32
+  if constexpr (std::is_same_v<Stored, float>) {
+    static constexpr auto kRanks = [] {
+      std::array<std::array<uint8_t, 8>, 256> ranks{};
+      for (unsigned i = 0; i < 256 * 8; ++i) {
+        ranks[i / 8][i % 8] = static_cast<uint8_t>(std::popcount(i / 8 & ((1U << i % 8) - 1)));
+      }
+      return ranks;
+    }();
+    const __m128i ranks = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(kRanks[bits].data()));
+    return _mm256_permutevar8x32_ps(load(values), _mm256_cvtepu8_epi32(ranks));
+  }
+#elif SPARSE_VECTOR_BYTES == 16
+  return Vec<float>{static_cast<float>(values[0]), static_cast<float>(values[bits & 1]),
+                    static_cast<float>(values[(bits & 1) + (bits >> 1 & 1)]),
+                    static_cast<float>(values[count_few_bits(bits & 7)])};
+#endif
+  return spread(values, bits);
+}
+
+// These two put one line's values of the run at their columns in `to`, and advance its cursor.
+template <class Stored>
+SPARSE_HD RunBits place_by_bitmap(const RunSource<Stored>& p, int64_t line, int64_t& cursor,
+                                  float* to) {
+  constexpr int64_t kReach = kRunColumns + kGroup;
+  const int64_t words = words_of_a_line(p.pattern);
+  const int64_t first_word = p.first_column / 64;
+  const Stored* values = p.values + cursor;
+  Stored tail[kReach];
+  if (cursor + kReach > p.pattern.nse) [[unlikely]] {
+    std::fill(std::copy(values, p.values + p.pattern.nse, tail), tail + kReach, Stored{});
+    values = tail;
+  }
+  RunBits bits{};
+  for (int word = 0; word < kRunWords && first_word + word < words; ++word) {
+    uint64_t left = bits[word] = p.bitmap[line * words + first_word + word];
+    cursor += __builtin_popcountll(left);
+    SPARSE_UNROLL
+    for (int group = 0; group < 64 / kGroup; ++group, to += kGroup, left >>= kGroup) {
+      const uint64_t own = left & ((1U << kGroup) - 1);
+      store(to, spread_loosely(values, own));
+      values += count_few_bits(own);
+    }
+  }
+  return bits;
+}
+
+template <class Stored, class Plain>
+SPARSE_HD RunBits place_by_index(const RunSource<Stored>& p, Plain plain, int64_t line,
+                                 int64_t& cursor, float* to) {
+  alignas(64) char is_stored[kRunColumns] = {};
+  const int64_t end = p.pattern.offsets[line + 1];
+  const auto for_each_entry = [&](int64_t width, const auto& place) __attribute__((always_inline)) {
+    const int64_t first = p.first_column;
+    int64_t entry = cursor;
+    for (uint64_t column = 0; entry < end && (column = plain[entry] * width - first) < kRunColumns;
+         ++entry) {
+      place(entry, column);
+    }
+    cursor = entry;
+  };
+  const Stored* values = p.values;
+  const IndexArray order = p.order;
+  if (const int64_t width = p.block_columns; width > 1) {
+    for_each_entry(width, [&](int64_t entry, uint64_t column) {
+      const Stored* block = values + (order.data != nullptr ? order[entry] : entry) * width;
+      int64_t i = 0;
+      for (; i + kGroup <= width; i += kGroup) {
+        store(to + column + i, load_as<float>(block + i));
+        std::memset(is_stored + column + i, 1, kGroup);
+      }
+      for (; i < width; ++i) {
+        to[column + i] = static_cast<float>(block[i]);
+        is_stored[column + i] = 1;
+      }
+    });
+  } else if (order.data != nullptr) {
+    for_each_entry(1, [&](int64_t entry, uint64_t column) {
+      to[column] = static_cast<float>(values[order[entry]]);
+      is_stored[column] = 1;
+    });
+  } else {
+    for_each_entry(1, [&](int64_t entry, uint64_t column) {
+      to[column] = static_cast<float>(values[entry]);
+      is_stored[column] = 1;
+    });
+  }
+  RunBits bits{};
+  SPARSE_UNROLL
+  for (int column = 0; column < kRunColumns; column += kVectorBytes) {
+    bits[column / 64] |= nonzero_lanes<uint8_t>(is_stored + column, ~uint64_t{0}) << column % 64;
+  }
+  return bits;
+}
+
+// For each byte, the numbers of its set bits, a byte each.
+constexpr std::array<uint64_t, 256> kBitNumbers = [] {
+  std::array<uint64_t, 256> table{};
+  for (int byte = 0; byte < 256; ++byte) {
+    for (int bit = 7; bit >= 0; --bit) {
+      table[byte] = (byte >> bit & 1) != 0 ? table[byte] << 8 | bit : table[byte];
+    }
+  }
+  return table;
+}();
+
+// Appends the numbers of the set bits, and writes up to 64 bytes beyond them.
+template <bool kCompresses>
+SPARSE_HD uint8_t* append_columns(const RunBits& bits, uint8_t* next) {
+#if SPARSE_VECTOR_BYTES == 64
+  if constexpr (kCompresses) {
+    static constexpr auto kNumbers = [] {
+      std::array<uint8_t, kRunColumns> numbers{};
+      std::iota(numbers.begin(), numbers.end(), 0);
+      return numbers;
+    }();
+    SPARSE_UNROLL
+    for (int word = 0; word < kRunWords; ++word) {
+      Vec<uint8_t> listed = load(kNumbers.data() + 64 * word);
+      // Written out, since this file is not compiled for VBMI2.
+      asm("vpcompressb %0, %0%{%1%}" : "+v"(listed) : "Yk"(bits[word]));
+      store(next, listed);
+      next += __builtin_popcountll(bits[word]);
+    }
+    return next;
+  }
+#endif
+  // Hidden from the compiler, which would compute all the numbers at once and spill them.
+  const uint8_t* bytes = in_register(reinterpret_cast<const uint8_t*>(bits.data()));
+  uint64_t first = 0;
+  constexpr uint64_t kEightToEach = 0x0808080808080808;
+  SPARSE_UNROLL
+  for (int i = 0; i < kRunColumns / 8; ++i, first += kEightToEach) {
+    asm volatile("" : "+r"(first));
+    const uint64_t byte = bytes[i];
+    const uint64_t numbers = kBitNumbers[byte] + first;
+    std::memcpy(next, &numbers, sizeof(numbers));
+    next += count_few_bits(byte);
+  }
+  return next;
+}
+
+template <bool kCompresses>
+__attribute__((noinline)) void sort_columns(const RunBits (&bits)[kGroupRows], RowGroup& group) {
+  RunBits of_kind[kAllRows + 1];
+  SPARSE_UNROLL
+  for (int i = kRunWords; i < (kAllRows + 1) * kRunWords; ++i) {
+    const int kind = i / kRunWords;
+    uint64_t own = ~uint64_t{0};
+    SPARSE_UNROLL
+    for (int row = 0; row < kGroupRows; ++row) {
+      own &= (kind >> row & 1) != 0 ? bits[row][i % kRunWords] : ~bits[row][i % kRunWords];
+    }
+    of_kind[kind][i % kRunWords] = own;
+  }
+  uint8_t* next = group.columns;
+  group.ends[0] = 0;
+#pragma GCC unroll 1
+  for (int kind = 1; kind <= kAllRows; ++kind) {
+    next = append_columns<kCompresses>(of_kind[kind], next);
+    group.ends[kind] = static_cast<uint8_t>(next - group.columns);
+  }
+}
+
+SPARSE_HD bool can_compress_bytes() {
+#if SPARSE_VECTOR_BYTES == 64
+  return __builtin_cpu_supports("avx512vbmi2");
+#else
+  return false;
+#endif
+}
+
+template <class Stored>
+void prepare_run(const RunSource<Stored>& source) {
+  const RunSource<Stored> p = source;
+  const auto sort = can_compress_bytes() ? sort_columns<true> : sort_columns<false>;
+  for (int64_t first = 0; first < p.lines.size(); first += kGroupRows) {
+    RunBits bits[kGroupRows] = {};
+    for (int64_t i = first; i < smaller(first + kGroupRows, p.lines.size()); ++i) {
+      const int64_t line = p.lines.begin + i;
+      float* to = p.tile + i * kRunColumns;
+      bits[i - first] = p.bitmap != nullptr ? place_by_bitmap(p, line, p.cursors[i], to)
+                        : p.short_plain != nullptr
+                            ? place_by_index(p, p.short_plain, line, p.cursors[i], to)
+                            : place_by_index(p, p.pattern.plain, line, p.cursors[i], to);
+    }
+    sort(bits, p.groups[first / kGroupRows]);
+  }
+}
+
+// ---- Multiplying it by a panel.
+
+template <int kVectors>
+class GroupTile {
+ public:
+  SPARSE_HD GroupTile(const RowGroup& group, const float* tile, const float* panel)
+      : group_(group), tile_(tile), panel_(panel) {}
+
+  template <int... kBelow>
+  SPARSE_HD void add_every_kind(std::integer_sequence<int, kBelow...>) {
+    (add_kind<kBelow + 1>(), ...);
+  }
+
+  Sums<float, kGroupRows, kVectors> sums;
+
+ private:
+  // One row has too few sums to hide an FMA's latency, so its loop is joined with that of the rest.
+  static constexpr bool kJoinsLoops = kVectors < 6;
+
+  template <int kKind>
+  SPARSE_HD void add_kind() {
+    constexpr int kRest = kAllRows ^ kKind;
+    if constexpr (kJoinsLoops && std::has_single_bit(unsigned{kKind})) {
+      const int64_t both = smaller(count_of(kKind), count_of(kRest));
+      add_last<kKind, kRest>(both, 0);
+      add_last<kKind>(count_of(kKind) - both, both);
+      add_last<kRest>(count_of(kRest) - both, both);
+    } else if constexpr (!kJoinsLoops || !std::has_single_bit(unsigned{kRest})) {
+      add_last<kKind>(count_of(kKind), 0);
+    }
+  }
+
+  SPARSE_HD int64_t count_of(int kind) const { return group_.ends[kind] - group_.ends[kind - 1]; }
+
+  // Of each kind, the `count` columns that come before its last `done`.
+  template <int... kKinds>
+  SPARSE_HD void add_last(int64_t count, int64_t done) {
+    const uint8_t* ends[] = {in_register(group_.columns + group_.ends[kKinds] - done)...};
+    for (int64_t i = -count; i != 0; ++i) {
+      int list = 0;
+      (add_column<kKinds>(ends[list++][i]), ...);
+    }
+  }
+
+  template <int kKind>
+  SPARSE_HD void add_column(uint64_t column) {
+    const float* dense = in_register(panel_ + column * kVectors * kLanes<float>);
+    Vec<float> factors[kGroupRows];
+    SPARSE_UNROLL
+    for (int row = 0; row < kGroupRows; ++row) {
+      if ((kKind >> row & 1) != 0) {
+        factors[row] = splat(tile_[row * kRunColumns + column]);
+      }
+    }
+    SPARSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      Vec<float> x = load(dense + v * kLanes<float>);
+#if SPARSE_VECTOR_BYTES > 16
+      if constexpr (!std::has_single_bit(unsigned{kKind})) {
+        asm("" : "+v"(x));  // Or each FMA would load it again.
+      }
+#endif
+      SPARSE_UNROLL
+      for (int row = 0; row < kGroupRows; ++row) {
+        if ((kKind >> row & 1) != 0) {
+          sums.at[row][v] = multiply_add(factors[row], x, sums.at[row][v]);
+        }
+      }
+    }
+  }
+
+  const RowGroup& group_;
+  const float* tile_;
+  const float* panel_;
+};
+
+template <int kVectors>
+void multiply_run_by(const RunProduct& product) {
+  constexpr int64_t kWidth = kVectors * kLanes<float>;
+  const RunProduct p = product;
+  const int64_t groups = ceil_div(p.rows, kGroupRows);
+  const int64_t panel_share = round_up(p.upcoming_panel_bytes / groups, 64);
+  for (int64_t i = 0; i < groups; ++i) {
+    for (int64_t byte = 0; byte < panel_share; byte += 64) {
+      prefetch<kToL2>(p.upcoming_panel, i * panel_share + byte);
+    }
+    for (int row = 0; row < kGroupRows; ++row) {
+      for (int64_t byte = p.upcoming_bytes.begin; byte < p.upcoming_bytes.end; byte += 64) {
+        prefetch<kToL2>(p.upcoming_values[i * kGroupRows + row], byte);
+      }
+    }
+    float* out = p.sums + i * kGroupRows * kWidth;
+    GroupTile<kVectors> group(p.groups[i], p.tile + i * kGroupRows * kRunColumns, p.panel);
+    if (p.adds) {
+      group.sums.load(out, kWidth, AllLanes<float>{});
+    }
+    group.add_every_kind(std::make_integer_sequence<int, kAllRows>{});
+    group.sums.store(out, kWidth, AllLanes<float>{});
+  }
+}
+
+inline void multiply_run(const RunProduct& p) {
+  static constexpr auto kKernels = []<int... kFewer>(std::integer_sequence<int, kFewer...>) {
+    return std::array{multiply_run_by<kFewer + 1>...};
+  }
+  (std::make_integer_sequence<int, kPanelVectors>{});
+  kKernels[p.vectors - 1](p);
+}
+
+}  // namespace
+}  // namespace sparse_ext::cpu::simd
