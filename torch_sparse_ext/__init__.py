@@ -15,15 +15,17 @@ from ._functional.conversion import (
     to_sparse_csc,
     to_sparse_csr,
 )
-from ._functional.diagonals import diag, diagonal, tril, triu
+from ._functional.diagonals import diag, diagonal, eye, tril, triu
+from ._functional.extension import TorchExtension, extend_torch
 from ._functional.indexing import index_select
-from ._functional.joining import block_diag, cat, stack
+from ._functional.joining import block_diag, cat, collate, stack
 from ._functional.products import masked_matmul, matmul
 from ._functional.reductions import amax, amin, mean
 from ._functional.reductions import sum as sum
 from ._functional.scipy import from_scipy, to_scipy
 from ._functional.shapes import flatten, permute, reshape, squeeze, transpose, unflatten, unsqueeze
 from ._functional.softmax import softmax
+from ._functional.statistics import topk
 from ._functional.triplets import TripletPlan
 from ._ragged.array import RaggedSparse
 
@@ -32,6 +34,7 @@ __version__ = "0.2.0"
 # Without `sum`, so that `import *` leaves Python's alone.
 __all__ = [
     "RaggedSparse",
+    "TorchExtension",
     "TripletPlan",
     "add",
     "amax",
@@ -41,8 +44,11 @@ __all__ = [
     "block_mask",
     "build_info",
     "cat",
+    "collate",
     "diag",
     "diagonal",
+    "extend_torch",
+    "eye",
     "flatten",
     "from_scipy",
     "from_triplets",
@@ -65,6 +71,7 @@ __all__ = [
     "to_sparse_coo",
     "to_sparse_csc",
     "to_sparse_csr",
+    "topk",
     "transpose",
     "tril",
     "triu",

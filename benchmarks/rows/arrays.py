@@ -1,12 +1,14 @@
 """Arithmetic, reductions, indexing and joining, and graph networks made of them."""
 
+import importlib.util
+
 import torch
 from torch.nn import functional
 
 import torch_sparse_ext as tse
 from examples import graph_network
 
-from ..workload import Contender, Workload, row
+from ..workload import Contender, Unavailable, Workload, row
 from . import inputs
 from .products import stacked
 from .structure import CSR, entries
@@ -187,3 +189,28 @@ def network_step(setting, layer):
     if layer is not graph_network.GAT and setting.device == "cpu":
         peers["PyTorch Geometric, CSR"] = Contender(run, lambda: (padded, x))
     return Workload(ours, peers)
+
+
+@row("unchanged SAGEConv, with extend_torch", 1.5, memory_bound=None, layer="SAGEConv")
+@row("unchanged GCNConv, with extend_torch", 1.5, memory_bound=None, layer="GCNConv")
+def unchanged_layers(setting, layer):
+    """A training step of two of PyTorch Geometric's layers on a torch CSR adjacency."""
+    if importlib.util.find_spec("torch_geometric") is None:
+        raise Unavailable("it needs torch_geometric")
+    from torch_geometric import nn
+
+    graph = inputs.power_law_graph(setting).abs().to_padded()
+    x = inputs.randn(setting, len(graph), 64)
+    layers = torch.nn.ModuleList(getattr(nn, layer)(64, 64) for _ in range(2)).to(x)
+
+    def step():
+        out = layers[1](layers[0](x, graph).relu(), graph)
+        torch.autograd.grad(out.square().mean(), list(layers.parameters()))
+        return out.detach()
+
+    def extended_step(handle):
+        with handle:
+            return step()
+
+    ours = Contender(extended_step, lambda: (tse.extend_torch(),))
+    return Workload(ours, {"without": Contender(step)})

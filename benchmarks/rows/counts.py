@@ -1,6 +1,7 @@
 """A large matrix of counts, such as cells by genes: 50,000 x 20,000 at 3%."""
 
 import torch
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset
 
 import torch_sparse_ext as tse
 
@@ -41,3 +42,60 @@ def transposed_product(setting):
         peers["SciPy"] = Contender(lambda: matrix.T @ u.numpy())
     beside = {"X @ Q": Contender(lambda: x @ q)}
     return Workload(Contender(lambda: x.mT @ u), peers, stacked, beside, flops=100 * len(x.values))
+
+
+def row_variances(m):
+    return m.power(2).mean(1) - m.mean(1) ** 2
+
+
+def row_norms(m):
+    import scipy.sparse.linalg
+
+    return scipy.sparse.linalg.norm(m, axis=1)
+
+
+@row("row norms", 2, memory_bound=None, ours=lambda r: r.norm(dim=1), theirs=row_norms)
+@row(
+    "row variances",
+    2,
+    memory_bound=None,
+    ours=lambda r: r.var(1, correction=0),
+    theirs=row_variances,
+)
+def statistic(setting, ours, theirs):
+    return against(setting, ours, [count_matrix(setting)], {}, {"SciPy": theirs}, stacked)
+
+
+@row("the top 10 of each row", 2, memory_bound=None)
+def top(setting):
+    def by_numpy(m):
+        import numpy as np
+        import scipy.sparse
+
+        starts = m.indptr[:-1]
+        rows = (m.data[start:end] for start, end in zip(starts, m.indptr[1:], strict=True))
+        kept = (np.sort([each.argpartition(-10)[-10:] for each in rows]) + starts[:, None]).ravel()
+        arrays = m.data[kept], m.indices[kept], np.arange(0, len(kept) + 1, 10)
+        return scipy.sparse.csr_array(arrays, shape=m.shape)
+
+    def sums(result):
+        """Ties may go either way."""
+        return stacked(result.sum(1))
+
+    return against(
+        setting, lambda r: tse.topk(r, 10), [count_matrix(setting)], {}, {"NumPy": by_numpy}, sums
+    )
+
+
+@row("shuffled batches of 256 rows", 1, memory_bound=None)
+def batches(setting):
+    """One epoch, by the manual's recipe."""
+    x, labels = count_matrix(setting), torch.arange(ROWS * setting.scale)
+    sampler = BatchSampler(torch.randperm(len(x)).tolist(), 256, drop_last=False)
+    loader = DataLoader(TensorDataset(x, labels), sampler=sampler, batch_size=None)
+    peers = {}
+    if setting.has_scipy:
+        m, y = tse.to_scipy(x), labels.numpy()
+        peers["SciPy"] = Contender(lambda: [(m[rows].nnz, y[rows]) for rows in sampler])
+    ours = Contender(lambda: [(len(rows.values), y) for rows, y in loader])
+    return Workload(ours, peers, lambda result: [torch.tensor([nse for nse, _ in result])])

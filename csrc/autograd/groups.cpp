@@ -67,7 +67,7 @@ TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define_rules(m, "_sum_lines", sum_lines<false>, sum_lines<true>);
   define_as_constant(
       m, {"_positions", "_checked_index", "_find", "_filter", "_select_lines", "_select_places",
-          "_combine", "_join", "_product_pattern", "_pack", "_unpack"});
+          "_top", "_combine", "_join", "_product_pattern", "_pack", "_unpack"});
 }
 
 }  // namespace sparse_ext

@@ -90,6 +90,18 @@ struct GroupSums {
   int64_t groups = 0;
 };
 
+// The k largest or smallest values of each line, of float, double or int64. Of equal ones the first
+// count. NaN is the largest, and for `best` also the smallest.
+struct TopTask {
+  Element element = Element::Float;
+  const void* values = nullptr;
+  Compressed lines;  // Only its offsets.
+  int64_t k = 1;
+  bool largest = true;
+  bool* keep = nullptr;     // Zeroed. Either this gets a flag for each,
+  int64_t* best = nullptr;  // or this each line's one entry, or -1.
+};
+
 // out = x @ y, or x @ y^T, at the entries of `out`. Each pattern is one matrix of row-major blocks:
 // (rows, depth) in x, (depth, columns) in y, whichever way its pattern runs.
 struct SparseProductTask {

@@ -131,6 +131,7 @@ struct OptionalKernels {
   void (*multiply_transposed)(Stream, const SpmmTask&);
   // For a validated pattern with entries. Checks the places.
   void (*select_places)(Stream, const PlaceSelection&);
+  void (*find_top)(Stream, const TopTask&);
   // Copies the entries' bytes.
   void (*copy_selected)(Stream, const LineSelection&, const char* in, char* out,
                         int64_t entry_bytes);

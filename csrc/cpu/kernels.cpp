@@ -47,6 +47,7 @@ const Kernels& kernels() {
                                           .needs_no_transpose = needs_no_transpose,
                                           .multiply_transposed = multiply_transposed,
                                           .select_places = select_places,
+                                          .find_top = find_top,
                                           .copy_selected = copy_selected,
                                           .add_at = add_at}};
   return table;

@@ -80,6 +80,7 @@ void fill_blocks(Stream, const BlockingTask& task);
 void copy_selected(Stream, const LineSelection& task, const char* in, char* out,
                    int64_t entry_bytes);
 void select_places(Stream, const PlaceSelection& task);
+void find_top(Stream, const TopTask& task);
 void count_combined(Stream, const CombineTask& task, int64_t* starts);
 void combine(Stream, const CombineTask& task);
 void add_at(Stream, const GroupSums& task, IndexArray index);

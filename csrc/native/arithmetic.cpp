@@ -291,10 +291,6 @@ Sparse sparse_times_sparse(Inputs inputs) {
   return on_two_patterns(inputs, true, Pairing::Product);
 }
 
-Sparse both_values(Inputs inputs, bool intersects) {
-  return on_two_patterns(inputs, intersects, Pairing::Both);
-}
-
 Tensor strided_sum(const Sparse& sparse, const Tensor& x, bool sparse_is_first,
                    const at::Scalar& alpha) {
   check_operand(x, sparse);
@@ -302,20 +298,6 @@ Tensor strided_sum(const Sparse& sparse, const Tensor& x, bool sparse_is_first,
   const Tensor own = to_strided(sparse);
   check_alpha(alpha, at::result_type(own, x));
   return sparse_is_first ? own.add(x, alpha) : x.add(own, alpha);
-}
-
-Sparse scaled(const Sparse& input, const Tensor& x, bool divides) {
-  check_operand(x, input);
-  const ScalarType dtype = at::result_type(input.values, x);
-  const auto [sparse, factors] =
-      beside(dtype == input.values.scalar_type() ? input : coalesced(input), x);
-  Tensor values = divides ? sparse.values.div(factors) : sparse.values.mul(factors);
-  // A scalar has no say in the dtype, though it was read as a vector.
-  if (!divides || !c10::isIntegralType(dtype, /*includeBool=*/true)) {
-    values = values.to(dtype);
-  }
-  const SymIntArrayRef dense = values.sym_sizes().slice(values.dim() - input.format.dense_dim);
-  return {values, sparse.indices, sparse.format.with_dense_shape(dense), sparse.largest};
 }
 
 // For an operand that the caller has expanded to the broadcast shape.
@@ -335,6 +317,24 @@ Tensor times_a_number(const Tensor& a, const at::Scalar& b) {
 }
 
 }  // namespace
+
+Sparse both_values(Inputs inputs, bool intersects) {
+  return on_two_patterns(inputs, intersects, Pairing::Both);
+}
+
+Sparse scaled(const Sparse& input, const Tensor& x, bool divides) {
+  check_operand(x, input);
+  const ScalarType dtype = at::result_type(input.values, x);
+  const auto [sparse, factors] =
+      beside(dtype == input.values.scalar_type() ? input : coalesced(input), x);
+  Tensor values = divides ? sparse.values.div(factors) : sparse.values.mul(factors);
+  // A scalar has no say in the dtype, though it was read as a vector.
+  if (!divides || !c10::isIntegralType(dtype, /*includeBool=*/true)) {
+    values = values.to(dtype);
+  }
+  const SymIntArrayRef dense = values.sym_sizes().slice(values.dim() - input.format.dense_dim);
+  return {values, sparse.indices, sparse.format.with_dense_shape(dense), sparse.largest};
+}
 
 void check_operand(const Tensor& x, const Sparse& sparse) {
   check_strided("the other operand", x);

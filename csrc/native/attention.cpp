@@ -166,14 +166,7 @@ RaggedResult window_mask(int64_t queries, int64_t keys, int64_t before, int64_t 
     nse += ceil_div(end_of(std::min(top + height, queries) - 1), width) -
            std::max<int64_t>(top + least, 0) / width;
   }
-  const double bytes = static_cast<double>(nse) *
-                       (static_cast<double>(height) * static_cast<double>(width) + sizeof(int64_t));
-  if (!internals::is_traced(like) && !like.is_meta()) {
-    const size_t memory = Device("window_mask", like).memory_bytes();
-    SPARSE_CHECK(bytes <= static_cast<double>(memory), "the result is too large: its ", nse,
-                 " blocks would take ", std::llround(bytes / 1e9), " GB, and the memory holds ",
-                 memory / 1'000'000'000);
-  }
+  check_memory(nse, height * width + int64_t{sizeof(int64_t)}, like);
   const Tensor values = like.new_empty({nse, height, width}, at::kBool);
   const Tensor plain = like.new_empty({nse});
 

@@ -26,6 +26,33 @@ SymInt within_matrix(int64_t offset, const SymFormat& format) {
   return SymInt(std::clamp(offset, -kFar, kFar)).min(format.columns()).max(-format.rows());
 }
 
+Sparse diagonal_matrices(const Tensor& v, int64_t offset) {
+  check_strided("v", v);
+  SPARSE_CHECK(v.dim() > 0, "expected v with at least one dimension, got a scalar");
+  SPARSE_CHECK(offset > -INT32_MAX && offset < INT32_MAX, "expected an offset of 32 bits, got ",
+               offset);
+  const SymInt length = v.sym_size(-1);
+  const SymInt side = length + std::abs(offset);
+  const SymFormat format{Layout::SparseCsr,
+                         joined(v.sym_sizes().slice(0, v.dim() - 1), {side, side})};
+  const Tensor like = v.new_empty({0}, at::kLong);
+  const Tensor within = multiples_of(1, side, like)
+                            .add_(std::min<int64_t>(offset, 0) + 1)
+                            .clamp_(0, at::Scalar(length));
+  const Tensor ends = multiples_of(1, format.check().matrices(), like)
+                          .mul_(at::Scalar(length))
+                          .unsqueeze(1)
+                          .add(within);
+  const Tensor plain = multiples_of(1, length, like).add_(std::max<int64_t>(offset, 0));
+  return {v.flatten(),
+          {at::cat({multiples_of(1, 1, like), ends.flatten()}),
+           plain.repeat_symint({format.matrices()})},
+          format,
+          length.maybe_as_int()};
+}
+
+}  // namespace
+
 Tensor diagonal_of(const Sparse& original, int64_t given_offset) {
   const Sparse input = with_sparse_matrices(original);
   const SymFormat& format = input.format;
@@ -54,8 +81,6 @@ Tensor diagonal_of(const Sparse& original, int64_t given_offset) {
   return rows.reshape_symint(joined(shape, format.dense_shape()));
 }
 
-// Zeros in the blocks on the edge would count as entries, so blocks become single elements. A mask
-// keeps its blocks, where a stored False is as good as none.
 Sparse triangle_of(const Sparse& original, int64_t diagonal, bool is_lower) {
   Sparse input = with_sparse_matrices(original);
   if (input.format.is_blocked() && input.values.dtype() != at::kBool) {
@@ -80,21 +105,6 @@ Sparse triangle_of(const Sparse& original, int64_t diagonal, bool is_lower) {
       kept(result.values, as_rows(keep, result.nse(), format.cells().entry_shape())));
 }
 
-Sparse diagonal_matrices(const Tensor& v) {
-  check_strided("v", v);
-  SPARSE_CHECK(v.dim() > 0, "expected v with at least one dimension, got a scalar");
-  const SymInt length = v.sym_size(-1);
-  const SymFormat format{Layout::SparseCsr, joined(v.sym_sizes(), {length})};
-  const Tensor like = v.new_empty({0}, at::kLong);
-  const Tensor offsets = multiples_of(1, format.check().offset_count(), like);
-  return {v.flatten(),
-          {offsets, multiples_of(1, length, like).repeat_symint({format.matrices()})},
-          format,
-          length.maybe_as_int()};
-}
-
-}  // namespace
-
 Tensor diagonal(const Tensor& s, int64_t offset) {
   return strided_from("diagonal", "s", s, Order::Sorted, diagonal_of, offset);
 }
@@ -107,23 +117,23 @@ Tensor triu(const Tensor& s, int64_t diagonal) {
   return on_torch_tensor("triu", "s", s, triangle_of, diagonal, false);
 }
 
-Tensor diag(const Tensor& v) {
+Tensor diag(const Tensor& v, int64_t offset) {
   const OperatorName scope("diag");
-  return to_torch(diagonal_matrices(v), Sparse{v});
+  return to_torch(diagonal_matrices(v, offset), Sparse{v});
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define(m, "diagonal(Tensor s, int offset=0) -> Tensor", diagonal);
   define(m, "tril(Tensor s, int diagonal=0) -> Tensor", tril);
   define(m, "triu(Tensor s, int diagonal=0) -> Tensor", triu);
-  define(m, "diag(Tensor v) -> Tensor", diag);
+  define(m, "diag(Tensor v, int offset=0) -> Tensor", diag);
   define_ragged(m, "diagonal", "int offset", diagonal_of);
   define_ragged(m, "triangle", "int diagonal, bool is_lower", triangle_of, in_whole_blocks);
-  const auto to_ragged = [](const Tensor& v) {
+  const auto to_ragged = [](const Tensor& v, int64_t offset) {
     const OperatorName scope("diag");
-    return to_python(diagonal_matrices(v));
+    return to_python(diagonal_matrices(v, offset));
   };
-  define(m, "_ragged.diag(Tensor v) -> " SPARSE_RAGGED_RESULT, to_ragged,
+  define(m, "_ragged.diag(Tensor v, int offset=0) -> " SPARSE_RAGGED_RESULT, to_ragged,
          {at::Tag::pt2_compliant_tag});
 }
 

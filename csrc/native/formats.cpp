@@ -188,6 +188,10 @@ Sparse coalesced(const Sparse& input) {
   return input.format.coalesced ? input : converted(input, {});
 }
 
+Sparse as_elements(const Sparse& input, std::optional<Layout> layout) {
+  return rearranged(input, {layout.value_or(input.format.layout), input.format.shape});
+}
+
 Sparse padded(const Sparse& input, OptionalInt nse, OptionalDtype index_dtype) {
   const SymFormat& format = input.format;
   if (format.is_coo()) {

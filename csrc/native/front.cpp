@@ -111,6 +111,9 @@ Sparse as_ragged_result(Sparse result, Operands inputs, IntArrayRef layouts) {
 
 Array as_ragged_result(const Array& result, Operands inputs, IntArrayRef layouts) {
   const Sparse* sparse = std::get_if<Sparse>(&result);
+  if (sparse != nullptr && sparse->format.dim() < 2) {
+    return to_torch(*sparse, inputs[0].stored());
+  }
   return sparse != nullptr ? Array(as_ragged_result(*sparse, inputs, layouts)) : result;
 }
 

@@ -30,6 +30,9 @@ inline Tensor to_python(Tensor result, SymIntArrayRef) {
 
 // A strided tensor alone, or the four above.
 std::vector<Tensor> to_python(const Array& result, SymIntArrayRef);
+inline std::tuple<Tensor, Tensor> to_python(std::tuple<Tensor, Tensor> result, SymIntArrayRef) {
+  return result;
+}
 
 // Sparse inputs of either kind. `layouts` has a number for each. It is 0 for a torch tensor, which
 // is the next of `arrays`. Otherwise it is the code of the layout of the next three, a RaggedSparse
@@ -38,7 +41,11 @@ std::vector<Operand> operands(const char* argument, at::TensorList arrays, IntAr
                               SymIntArrayRef shapes, Zeros zeros, Order order = Order::Sorted);
 // As CSR if it is COO, and with no array of a torch tensor among the inputs.
 Sparse as_ragged_result(Sparse result, Operands inputs, IntArrayRef layouts);
+// Here a COO vector becomes a torch tensor.
 Array as_ragged_result(const Array& result, Operands inputs, IntArrayRef layouts);
+inline Tensor as_ragged_result(Tensor result, Operands, IntArrayRef) {
+  return result;
+}
 
 // `function` of the operands' entries.
 template <class Function>
@@ -52,9 +59,10 @@ auto on_entries(Operands operands, const Function& function) {
 template <class Result>
 std::string ragged_schema(const char* name, std::string_view first, std::string_view rest) {
   return c10::str("_ragged.", name, "(", first, rest.empty() ? "" : ", ", rest, ") -> ",
-                  std::is_same_v<Result, Sparse>  ? SPARSE_RAGGED_RESULT
-                  : std::is_same_v<Result, Array> ? "Tensor[]"
-                                                  : "Tensor");
+                  std::is_same_v<Result, Sparse>   ? SPARSE_RAGGED_RESULT
+                  : std::is_same_v<Result, Array>  ? "Tensor[]"
+                  : std::is_same_v<Result, Tensor> ? "Tensor"
+                                                   : "(Tensor, Tensor)");
 }
 
 template <class Function>

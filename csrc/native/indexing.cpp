@@ -273,7 +273,18 @@ Cut cut_by(const Tensor& given, const Sparse& input, int64_t dim, bool is_subscr
   return cut;
 }
 
-// `slices` has a start, a step and a size for each dimension. `index` replaces those of `dim`.
+Sparse index_selected(const Sparse& input, int64_t requested_dim, const Tensor& index) {
+  const int64_t dim = wrapped_dim("dim", requested_dim, input.format.dim());
+  Cuts cuts;
+  for (const SymInt& size : input.format.shape) {
+    cuts.push_back({.size = size});
+  }
+  cuts[dim] = cut_by(index, input, dim, /*is_subscript=*/false);
+  return cut_out(input, cuts);
+}
+
+}  // namespace
+
 Sparse subscripted(const Sparse& input, SymIntArrayRef slices, int64_t dim,
                    const std::optional<Tensor>& index) {
   const SymFormat& format = input.format;
@@ -293,18 +304,6 @@ Sparse subscripted(const Sparse& input, SymIntArrayRef slices, int64_t dim,
   }
   return cut_out(input, cuts);
 }
-
-Sparse index_selected(const Sparse& input, int64_t requested_dim, const Tensor& index) {
-  const int64_t dim = wrapped_dim("dim", requested_dim, input.format.dim());
-  Cuts cuts;
-  for (const SymInt& size : input.format.shape) {
-    cuts.push_back({.size = size});
-  }
-  cuts[dim] = cut_by(index, input, dim, /*is_subscript=*/false);
-  return cut_out(input, cuts);
-}
-
-}  // namespace
 
 std::pair<Tensor, Tensor> places_in(const Tensor& index, const Tensor& coordinates,
                                     const SymInt& size) {
@@ -327,6 +326,47 @@ std::pair<Tensor, Tensor> places_in(const Tensor& index, const Tensor& coordinat
   return {call::positions({compressed, places}, by_coordinate, {1, 0}), places};
 }
 
+Tensor looked_up(const Sparse& input, int64_t first_dim, at::TensorList given) {
+  const SymFormat& format = input.format;
+  const int64_t end = first_dim + std::ssize(given);
+  TORCH_CHECK_INDEX(
+      first_dim >= 0 && !given.empty() && end >= format.sparse_dim() && end <= format.dim(),
+      "sparse_ext::", OperatorName::current(),
+      ": expected several index tensors to reach the last "
+      "sparse dimension; take one at a time, as in s[rows][:, columns]");
+  const SymIntArrayRef leading = format.sizes().slice(0, first_dim);
+  const SymDimVector strides = broadcast_strides(format.sizes().slice(0, end));
+  Tensor within;
+  for (int64_t dim = first_dim; dim < end; ++dim) {
+    const Tensor& index = given[dim - first_dim];
+    check_strided("index", index);
+    TORCH_CHECK_INDEX((index.dtype() == at::kLong || index.dtype() == at::kInt) &&
+                          (!within.defined() || broadcast(within.sym_sizes(), index.sym_sizes())),
+                      "sparse_ext::", OperatorName::current(),
+                      ": expected index tensors of int32 or int64 that broadcast, got ",
+                      index.scalar_type(), " with shape ", index.sym_sizes());
+    const Tensor own = call::checked_index(index.flatten(), format.shape[dim], /*wraps=*/true)
+                           .to(input.values.device(), at::kLong, /*non_blocking=*/true)
+                           .reshape_symint(index.sym_sizes())
+                           .mul(at::Scalar(strides[dim]));
+    within = within.defined() ? within + own : own;
+  }
+  const SymInt each = product(format.sizes().slice(first_dim, end - first_dim));
+  const Tensor positions =
+      (multiples_of(1, product(leading), within).mul(at::Scalar(each)).unsqueeze(1) +
+       within.flatten())
+          .flatten();
+  const bool is_searchable = format.layout == Layout::SparseCsr && end == format.sparse_dim();
+  const Sparse lines =
+      is_searchable
+          ? input
+          : rearranged(input, {Layout::SparseCsr,
+                               joined({1, product(leading) * each}, format.sizes().slice(end)),
+                               format.dim() - end});
+  return call::take(lines.values, call::find(lines.indices, lines.format.encode(), positions))
+      .reshape_symint(joined(joined(leading, within.sym_sizes()), format.sizes().slice(end)));
+}
+
 Sparse cropped(const Sparse& input, SymIntArrayRef shape) {
   Cuts cuts;
   for (const SymInt& size : shape) {
@@ -342,6 +382,7 @@ Tensor index_select(const Tensor& s, int64_t dim, const Tensor& index) {
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define(m, "index_select(Tensor s, int dim, Tensor index) -> Tensor", index_select);
   define_ragged(m, "index_select", "int dim, Tensor index", index_selected);
+  define_ragged(m, "look_up", "int first_dim, Tensor[] indices", looked_up);
   define_ragged(m, "subscript", "SymInt[] slices, int dim, Tensor? index", subscripted);
 }
 

@@ -202,21 +202,6 @@ void check_some(Inputs inputs) {
   SPARSE_CHECK(!inputs.empty(), "expected at least one matrix, got none");
 }
 
-Sparse concatenated(Inputs inputs, int64_t requested_dim) {
-  check_some(inputs);
-  const SymFormat& first = inputs[0].format;
-  const int64_t dim = wrapped_dim("dim", requested_dim, first.dim());
-  for (const Sparse& input : inputs) {
-    SymDimVector shape = input.format.shape;
-    if (input.format.dim() == first.dim()) {
-      shape[dim] = first.shape[dim];
-    }
-    SPARSE_CHECK(shape == first.shape, "expected shapes that differ only in dimension ", dim,
-                 ", got ", first.sizes(), " and ", input.format.sizes());
-  }
-  return Joiner(inputs, {dim}).run();
-}
-
 Sparse along_the_diagonal(Inputs given) {
   check_some(given);
   const int64_t dense_dim =
@@ -282,6 +267,58 @@ RaggedResult stack(at::TensorList arrays, IntArrayRef layouts, SymIntArrayRef sh
 
 }  // namespace
 
+Sparse concatenated(Inputs inputs, int64_t requested_dim) {
+  check_some(inputs);
+  const SymFormat& first = inputs[0].format;
+  const int64_t dim = wrapped_dim("dim", requested_dim, first.dim());
+  for (const Sparse& input : inputs) {
+    SymDimVector shape = input.format.shape;
+    if (input.format.dim() == first.dim()) {
+      shape[dim] = first.shape[dim];
+    }
+    SPARSE_CHECK(shape == first.shape, "expected shapes that differ only in dimension ", dim,
+                 ", got ", first.sizes(), " and ", input.format.sizes());
+  }
+  return Joiner(inputs, {dim}).run();
+}
+
+Sparse with_margins(const Sparse& input, SymIntArrayRef margins) {
+  const int64_t rank = input.format.dim();
+  SPARSE_CHECK(margins.size() % 2 == 0 && std::ssize(margins) <= 2 * rank,
+               "expected two margins for each of up to ", rank, " dimensions, got ", margins);
+  const auto margin = [&](int64_t dim, int64_t side) {
+    const int64_t place = 2 * (rank - 1 - dim) + side;
+    return place < std::ssize(margins) ? margins[place] : SymInt(0);
+  };
+  SymDimVector slices;
+  for (int64_t dim = 0; dim < rank; ++dim) {
+    const SymInt size = input.format.shape[dim] + margin(dim, 0).min(0) + margin(dim, 1).min(0);
+    SPARSE_CHECK(size >= 0, "expected margins that leave shape ", input.format.sizes(),
+                 " some size, got ", margins);
+    slices.append({size == 0 ? SymInt(0) : -margin(dim, 0).min(0), 1, size});
+  }
+  Sparse result = subscripted(coalesced(input), slices, 0, std::nullopt);
+  for (int64_t dim = 0; dim < rank; ++dim) {
+    const SymInt before = margin(dim, 0).max(0);
+    const SymInt after = margin(dim, 1).max(0);
+    if (before + after == 0) {
+      continue;
+    }
+    SymFormat format = result.format;
+    const int64_t axis = format.is_blocked() ? dim - format.batch_dim() : -1;
+    if (axis == 0 || axis == 1) {
+      int64_t& side = axis == 0 ? format.block_rows : format.block_columns;
+      side = concrete(gcd(gcd(side, before), after));
+    }
+    const auto empty = [&](const SymInt& size) {
+      format.shape[dim] = size;
+      return without_entries(no_values(result), format.check(), index_dtype_for(result, format, 0));
+    };
+    result = concatenated({empty(before), result, empty(after)}, dim);
+  }
+  return result;
+}
+
 Tensor cat(at::TensorList tensors, int64_t dim) {
   return on_torch_tensors("cat", "tensors", tensors, concatenated, dim);
 }
@@ -293,6 +330,7 @@ Tensor block_diag(at::TensorList matrices) {
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   define(m, "cat(Tensor[] tensors, int dim=0) -> Tensor", cat);
   define(m, "block_diag(Tensor[] matrices) -> Tensor", block_diag);
+  define_ragged(m, "pad", "SymInt[] margins", with_margins);
   define_for_several(m, "cat", "int dim", concatenated);
   define_for_several(m, "block_diag", "", along_the_diagonal);
   define(m,

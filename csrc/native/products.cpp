@@ -105,6 +105,11 @@ Tensor plain_product(const Sparse& matrix, const Tensor& x, const Tensor& bias) 
 Tensor product_with_bias(const Sparse& sparse, const Tensor& dense, bool sparse_is_left,
                          const std::optional<Tensor>& bias, Reduction kind) {
   check_strided("the other operand", dense, sparse.values);
+  if (dense.dtype() == at::kBool && sparse.values.dtype() == at::kBool && kind == Reduction::Sum) {
+    return product_with_bias(sparse.with_values(sparse.values.to(at::kFloat)), dense.to(at::kFloat),
+                             sparse_is_left, bias)
+        .gt(0);
+  }
   const SymDimVector batch =
       batch_of_product(sparse.format.sizes(), dense.sym_sizes(), sparse_is_left);
   const bool sparse_is_vector = sparse.format.dim() == 1;

@@ -80,7 +80,8 @@ Tensor extremes_of_groups(Tensor rows, const Groups& groups, const std::optional
 
 class Reducer {
  public:
-  Reducer(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only, Reduction kind)
+  Reducer(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only, Reduction kind,
+          std::optional<Layout> layout)
       : kind_(kind), stored_only_(stored_only), dtype_(input.values.scalar_type()) {
     const SymFormat& format = input.format;
     const bool takes_all = !dims || dims->empty();
@@ -97,7 +98,8 @@ class Reducer {
       }
     }
     const int64_t column = std::max<int64_t>(format.sparse_dim(), 2) - 1;
-    stays_sparse_ = column < format.dim() && !reduces_[column - 1] && !reduces_[column];
+    stays_sparse_ = layout ? layout != Layout::Strided
+                           : column < format.dim() && !reduces_[column - 1] && !reduces_[column];
     check_dtype();
     SPARSE_CHECK(
         size_ != 0 || stored_only || kind == Reduction::Sum || !(is_extreme() || stays_sparse_),
@@ -109,6 +111,21 @@ class Reducer {
   }
 
   bool stays_sparse() const { return stays_sparse_; }
+
+  SymFormat coo_format(bool is_coalesced) const {
+    return SymFormat{Layout::Sparse, joined(sparse_shape_, dense_shape_), std::ssize(dense_shape_)}
+        .with_coalesced(is_coalesced);
+  }
+
+  Tensor counts() const {
+    const SymInt kept = product(dense_shape_);
+    const SymInt each = kept == 0 ? 0 : input_.format.dense_size() / kept;
+    return places()
+        .sizes()
+        .mul(at::Scalar(each))
+        .expand_symint({-1, kept})
+        .reshape_symint(joined(sparse_shape_, dense_shape_));
+  }
 
   Array run() const {
     if (!stays_sparse_) {
@@ -233,14 +250,22 @@ class Reducer {
   Sparse input_;
 };
 
+void check_result_layout(std::optional<Layout> layout) {
+  SPARSE_CHECK(!layout || layout == Layout::Sparse,
+               "expected layout to be torch.sparse_coo or None, got ", *layout);
+}
+
 Array reduced_by_name(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only,
-                      std::string_view kind) {
-  return reduced(input, dims, keepdim, stored_only, reduction_named(kind));
+                      std::string_view kind, std::optional<Layout> layout) {
+  check_result_layout(layout);
+  const Array result = reduced(input, dims, keepdim, stored_only, reduction_named(kind), layout);
+  return layout ? to_torch(result, input) : result;
 }
 
 Tensor reduced_tensor(const char* name, const Tensor& s, OptionalSizes dims, bool keepdim,
-                      bool stored_only) {
+                      bool stored_only, std::optional<Layout> layout) {
   const OperatorName scope(name);
+  check_result_layout(layout);
   const Reduction kind = reduction_named(name);
   const bool counts = stored_only && kind != Reduction::Sum;
   const Operand input("s", s, counts ? Zeros::Matter : Zeros::Harmless);
@@ -248,23 +273,24 @@ Tensor reduced_tensor(const char* name, const Tensor& s, OptionalSizes dims, boo
   const auto reduce =
       watching(reads_values ? internals::Tensors{s} : internals::Tensors{}, reduced);
   if (!input.is_padded() ||
-      Reducer(input.stored(), dims, keepdim, stored_only, kind).stays_sparse()) {
-    return on_operand(input, reduce, dims, keepdim, stored_only, kind);
+      Reducer(input.stored(), dims, keepdim, stored_only, kind, layout).stays_sparse()) {
+    return on_operand(input, reduce, dims, keepdim, stored_only, kind, layout);
   }
   if (!counts) {
     return std::get<Tensor>(
         reduce(reads_values ? input.with_padding_as(0) : input.with_idle_padding(), dims, keepdim,
-               stored_only, kind));
+               stored_only, kind, layout));
   }
   if (!input.needs_a_wait()) {
-    return on_operand(input, reduce, dims, keepdim, stored_only, kind);
+    return on_operand(input, reduce, dims, keepdim, stored_only, kind, layout);
   }
   DimVector shifted = dims && !dims->empty() ? DimVector(*dims) : identity_order(s.dim());
   for (int64_t& dim : shifted) {
     dim += dim >= 0 ? 1 : 0;
   }
   return std::get<Tensor>(reduce(input.with_padding_apart(s.dim() + 1),
-                                 OptionalSizes(IntArrayRef(shifted)), keepdim, true, kind))[0];
+                                 OptionalSizes(IntArrayRef(shifted)), keepdim, true, kind,
+                                 layout))[0];
 }
 
 }  // namespace
@@ -278,34 +304,50 @@ Reduction reduction_named(std::string_view name) {
 }
 
 Array reduced(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only,
-              Reduction kind) {
-  return Reducer(input, dims, keepdim, stored_only, kind).run();
+              Reduction kind, std::optional<Layout> layout) {
+  if (layout != Layout::Sparse) {
+    return Reducer(input, dims, keepdim, stored_only, kind, layout).run();
+  }
+  const Sparse coo = input.format.is_coo() ? input : converted(input, {.layout = Layout::Sparse});
+  const Sparse kept = std::get<Sparse>(Reducer(coo, dims, true, stored_only, kind, layout).run());
+  return rearranged(kept, Reducer(coo, dims, keepdim, stored_only, Reduction::Sum, layout)
+                              .coo_format(kept.format.coalesced));
 }
 
-Tensor sum(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return reduced_tensor("sum", s, dim, keepdim, stored_only);
+Tensor stored_counts(const Sparse& input, OptionalSizes dims) {
+  return Reducer(input, dims, true, false, Reduction::Sum, Layout::Strided).counts();
 }
 
-Tensor mean(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return reduced_tensor("mean", s, dim, keepdim, stored_only);
+Tensor sum(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only,
+           std::optional<Layout> layout) {
+  return reduced_tensor("sum", s, dim, keepdim, stored_only, layout);
 }
 
-Tensor amax(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return reduced_tensor("amax", s, dim, keepdim, stored_only);
+Tensor mean(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only,
+            std::optional<Layout> layout) {
+  return reduced_tensor("mean", s, dim, keepdim, stored_only, layout);
 }
 
-Tensor amin(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only) {
-  return reduced_tensor("amin", s, dim, keepdim, stored_only);
+Tensor amax(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only,
+            std::optional<Layout> layout) {
+  return reduced_tensor("amax", s, dim, keepdim, stored_only, layout);
+}
+
+Tensor amin(const Tensor& s, OptionalSizes dim, bool keepdim, bool stored_only,
+            std::optional<Layout> layout) {
+  return reduced_tensor("amin", s, dim, keepdim, stored_only, layout);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
   const std::string rest =
-      "(Tensor s, int[1]? dim=None, bool keepdim=False, *, bool stored_only=False) -> Tensor";
+      "(Tensor s, int[1]? dim=None, bool keepdim=False, *, bool stored_only=False, Layout? "
+      "layout=None) -> Tensor";
   define(m, "sum" + rest, sum);
   define(m, "mean" + rest, mean);
   define(m, "amax" + rest, amax);
   define(m, "amin" + rest, amin);
-  define_ragged(m, "reduce", "int[]? dim, bool keepdim, bool stored_only, str kind",
+  define_ragged(m, "reduce",
+                "int[]? dim, bool keepdim, bool stored_only, str kind, Layout? layout=None",
                 reduced_by_name);
 }
 

@@ -71,6 +71,41 @@ Sparse with_dense_dims_in_order(Sparse input, DimVector& dims) {
   return input;
 }
 
+Tensor reshaped_to_coo(const Sparse& input, SymIntArrayRef shape, OptionalSizes blocksize,
+                       OptionalInt dense_dim) {
+  return to_torch(reshaped(input, shape, Layout::Sparse, blocksize, dense_dim), input);
+}
+
+// Each entry goes to every place along the sparse dimensions that grow.
+Sparse with_entries_repeated(const Sparse& input, const SymFormat& to) {
+  const SymFormat grid = to.grid();
+  const SymDimVector own = with_rank(input.format.entries().shape, to.sparse_dim());
+  const SymDimVector strides = broadcast_strides(grid.sparse_shape());
+  const size_t added = own.size() - input.format.sparse_dim();
+  Tensor positions = entry_positions(input, SymIntArrayRef(strides).slice(added));
+  SymInt copies = 1;
+  bool are_sorted = !to.is_column_major();
+  for (size_t dim = own.size(); dim-- > 0;) {
+    if (own[dim] != grid.shape[dim]) {
+      positions = multiples_of(strides[dim], grid.shape[dim], positions)
+                      .unsqueeze(1)
+                      .add(positions)
+                      .flatten();
+      copies = copies * grid.shape[dim];
+      are_sorted = are_sorted && product(SymIntArrayRef(own).slice(0, dim)) == 1;
+    }
+  }
+  const Tensor values = input.values.unsqueeze(0)
+                            .expand_symint(joined({copies}, input.values.sym_sizes()))
+                            .flatten(0, 1);
+  Sparse result = from_positions(values, positions, are_sorted, grid,
+                                 index_dtype_for(input, to, input.nse() * copies));
+  result.format = to;
+  return result;
+}
+
+}  // namespace
+
 Sparse reshaped(const Sparse& input, SymIntArrayRef requested_shape, std::optional<Layout> layout,
                 OptionalSizes blocksize, OptionalInt dense_dim) {
   const SymDimVector shape = inferred_shape(requested_shape, input.format);
@@ -81,11 +116,6 @@ Sparse reshaped(const Sparse& input, SymIntArrayRef requested_shape, std::option
   SymFormat format = requested_format(shape, {layout, blocksize, dense_dim}, &input.format);
   format.coalesced = !is_coo || input.format.coalesced;
   return rearranged(input, format);
-}
-
-Tensor reshaped_to_coo(const Sparse& input, SymIntArrayRef shape, OptionalSizes blocksize,
-                       OptionalInt dense_dim) {
-  return to_torch(reshaped(input, shape, Layout::Sparse, blocksize, dense_dim), input);
 }
 
 Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
@@ -125,34 +155,6 @@ Sparse permuted(const Sparse& original, IntArrayRef requested_dims) {
   return rearranged(input, format, dims);
 }
 
-// Each entry goes to every place along the sparse dimensions that grow.
-Sparse with_entries_repeated(const Sparse& input, const SymFormat& to) {
-  const SymFormat grid = to.grid();
-  const SymDimVector own = with_rank(input.format.entries().shape, to.sparse_dim());
-  const SymDimVector strides = broadcast_strides(grid.sparse_shape());
-  const size_t added = own.size() - input.format.sparse_dim();
-  Tensor positions = entry_positions(input, SymIntArrayRef(strides).slice(added));
-  SymInt copies = 1;
-  bool are_sorted = !to.is_column_major();
-  for (size_t dim = own.size(); dim-- > 0;) {
-    if (own[dim] != grid.shape[dim]) {
-      positions = multiples_of(strides[dim], grid.shape[dim], positions)
-                      .unsqueeze(1)
-                      .add(positions)
-                      .flatten();
-      copies = copies * grid.shape[dim];
-      are_sorted = are_sorted && product(SymIntArrayRef(own).slice(0, dim)) == 1;
-    }
-  }
-  const Tensor values = input.values.unsqueeze(0)
-                            .expand_symint(joined({copies}, input.values.sym_sizes()))
-                            .flatten(0, 1);
-  Sparse result = from_positions(values, positions, are_sorted, grid,
-                                 index_dtype_for(input, to, input.nse() * copies));
-  result.format = to;
-  return result;
-}
-
 Sparse expanded_as_asked(const Sparse& input, SymIntArrayRef sizes) {
   const SymFormat& format = input.format;
   SymDimVector shape(sizes);
@@ -166,8 +168,6 @@ Sparse expanded_as_asked(const Sparse& input, SymIntArrayRef sizes) {
   input.check_contents();
   return expanded_to(input, shape);
 }
-
-}  // namespace
 
 Sparse expanded_to(const Sparse& original, SymIntArrayRef shape) {
   if (original.format.sizes() == shape) {

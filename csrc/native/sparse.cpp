@@ -1,5 +1,6 @@
 #include "native/sparse.h"
 
+#include "ops/device.h"
 #include "ops/dispatch.h"
 
 namespace sparse_ext {
@@ -65,6 +66,16 @@ void check_strided(const char* argument, const Tensor& tensor, const Tensor& com
 
 void check_count(Inputs inputs, size_t count) {
   SPARSE_CHECK(inputs.size() == count, "expected ", count, " sparse operands, got ", inputs.size());
+}
+
+void check_memory(const SymInt& items, int64_t bytes, const Tensor& like) {
+  const auto count = items.maybe_as_int();
+  if (count && !like.is_meta() && !internals::is_traced(like)) {
+    const double needed = static_cast<double>(*count) * static_cast<double>(bytes);
+    const size_t memory = Device("allocation", like).memory_bytes();
+    SPARSE_CHECK(needed <= static_cast<double>(memory), "the result is too large: it would take ",
+                 std::llround(needed / 1e9), " GB, and the memory holds ", memory / 1'000'000'000);
+  }
 }
 
 void check_arithmetic(ScalarType dtype) {

@@ -54,6 +54,8 @@ void check_strided(const char* argument, const Tensor& tensor);
 // Also that it is on the device of `companion`: one meta tensor would silently make a meta result.
 void check_strided(const char* argument, const Tensor& tensor, const Tensor& companion);
 void check_count(Inputs inputs, size_t count);
+// Refuses a result of so many items, of so many bytes each, that the memory of `like` cannot hold.
+void check_memory(const SymInt& items, int64_t bytes, const Tensor& like);
 // That ATen can compute with it.
 void check_arithmetic(ScalarType dtype);
 // In which sums and products are taken.
@@ -80,6 +82,8 @@ Sparse rearranged(const Sparse& input, const SymFormat& format, IntArrayRef dims
 bool has_to_count(const SymFormat& from, const SymFormat& to);
 Sparse converted(const Sparse& input, const Request& request);
 Sparse coalesced(const Sparse& input);
+// Coalesced, with no dense dimensions and blocks of 1x1.
+Sparse as_elements(const Sparse& input, std::optional<Layout> layout = std::nullopt);
 // Every matrix gets `nse` entries, or else the largest NSE.
 Sparse padded(const Sparse& input, OptionalInt nse = std::nullopt,
               OptionalDtype index_dtype = std::nullopt);
@@ -100,6 +104,11 @@ Sparse masked(const Sparse* source, const Tensor& strided, const Sparse& mask,
 Tensor to_strided(const Sparse& input);
 
 // shapes.cpp
+Sparse reshaped(const Sparse& input, SymIntArrayRef shape, std::optional<Layout> layout,
+                OptionalSizes blocksize, OptionalInt dense_dim);
+Sparse permuted(const Sparse& input, IntArrayRef dims);
+// As by Tensor.expand, where -1 keeps a size.
+Sparse expanded_as_asked(const Sparse& input, SymIntArrayRef sizes);
 // Repeats the matrices of a compressed batch, by broadcasting's rules.
 Sparse expanded(const Sparse& input, SymIntArrayRef batch_shape);
 // Any dimensions, of any layout.
@@ -111,8 +120,33 @@ void check_operand(const Tensor& x, const Sparse& sparse);
 // `input` with its sparse dimensions broadcast against `x`, and what `x` has at its values, in a
 // shape that broadcasts against them.
 std::pair<Sparse, Tensor> beside(const Sparse& input, const Tensor& x);
+Sparse scaled(const Sparse& input, const Tensor& x, bool divides);
+// The union or the intersection, with both operands' values along a new last dimension.
+Sparse both_values(Inputs two, bool intersects);
+
+// conditions.cpp
+// The first input's entries become `other` where a condition, the second input or else `strided`,
+// is not `keeps_if`.
+Sparse replaced_unless(Inputs inputs, const std::optional<Tensor>& strided, bool keeps_if,
+                       const Tensor& other);
+// One bool, for two sparse inputs or for one and `strided`.
+Tensor are_all_close(Inputs inputs, const std::optional<Tensor>& strided, bool sparse_is_first,
+                     double rtol, double atol, bool equal_nan);
+
+// joining.cpp and diagonals.cpp
+Sparse concatenated(Inputs inputs, int64_t dim);
+// As by F.pad with zeros, which stay missing.
+Sparse with_margins(const Sparse& input, SymIntArrayRef margins);
+Tensor diagonal_of(const Sparse& input, int64_t offset);
+Sparse triangle_of(const Sparse& input, int64_t diagonal, bool is_lower);
 
 // indexing.cpp
+// `slices` has a start, a step and a size for each dimension. `index` replaces those of `dim`.
+Sparse subscripted(const Sparse& input, SymIntArrayRef slices, int64_t dim,
+                   const std::optional<Tensor>& index);
+// input[..., i, j, ...] as a strided tensor. The index tensors broadcast, and are for the
+// dimensions from `first_dim` up to the last sparse one at least.
+Tensor looked_up(const Sparse& input, int64_t first_dim, at::TensorList indices);
 // The first part of each dimension.
 Sparse cropped(const Sparse& input, SymIntArrayRef shape);
 // For each of some coordinates, the places at which `index`, whose numbers are below `size`, has
@@ -122,11 +156,39 @@ std::pair<Tensor, Tensor> places_in(const Tensor& index, const Tensor& coordinat
 
 // reductions.cpp
 Reduction reduction_named(std::string_view name);
+// `layout` may be strided or COO. Without it the result is sparse if both matrix dimensions remain.
 Array reduced(const Sparse& input, OptionalSizes dims, bool keepdim, bool stored_only,
-              Reduction kind);
+              Reduction kind, std::optional<Layout> layout);
+// How many stored elements each place of a reduction with `keepdim` takes in, as float64.
+Tensor stored_counts(const Sparse& input, OptionalSizes dims);
+
+// statistics.cpp and ranking.cpp
+Tensor variance(const Sparse& input, OptionalSizes dims, double correction, bool keepdim,
+                bool takes_root);
+Tensor vector_norm(const Sparse& input, double order, OptionalSizes dims, bool keepdim);
+Tensor count_of_nonzeros(const Sparse& input, OptionalSizes dims, bool keepdim);
+Tensor any_or_all(const Sparse& input, OptionalSizes dims, bool keepdim, bool needs_all);
+Tensor places_of_nonzeros(const Sparse& input);
+// The values and indices of torch.max or torch.min. Without `dim`, of the flattened tensor.
+std::tuple<Tensor, Tensor> extremes_with_places(const Sparse& input, OptionalInt dim, bool keepdim,
+                                                bool largest);
 
 // softmax.cpp
+// Takes values of shape (nse, outer, reduced, inner) and offsets, as call::row_softmax does.
+using RowFunction = c10::function_ref<Tensor(const Tensor& rows, const Tensor& offsets)>;
+// The values that `function` gives for the rows along `dim`, in a coalesced input's order.
+Tensor along_dim(const Sparse& input, int64_t dim, RowFunction function);
 Sparse softmaxed(const Sparse& input, int64_t dim);
+// Of a torch tensor.
+Tensor log_softmax(const Tensor& s, int64_t dim);
+
+// contractions.cpp. The operands are the inputs, and `strided` after or before them. A result of
+// sparse ones alone has the first one's layout, or is COO if it is a vector.
+Array einstein_sum(Inputs inputs, const std::optional<Tensor>& strided, bool sparse_is_first,
+                   std::string_view equation);
+std::string equation_of_tensordot(int64_t a_rank, int64_t b_rank, IntArrayRef a_dims,
+                                  IntArrayRef b_dims);
+Array kronecker_product(Inputs inputs, const std::optional<Tensor>& strided, bool sparse_is_first);
 
 // products.cpp
 // The same tensor as compressed matrices with no dense dimensions; a vector becomes one row. A

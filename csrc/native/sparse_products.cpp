@@ -126,6 +126,11 @@ Sparse sparse_product(Inputs inputs) {
   const SymFormat& first = inputs[0].format;
   const SymFormat& second = inputs[1].format;
   check_strided("b", inputs[1].values, inputs[0].values);
+  if (inputs[0].values.dtype() == at::kBool && inputs[1].values.dtype() == at::kBool) {
+    const auto as_numbers = [](const Sparse& s) { return s.with_values(s.values.to(at::kFloat)); };
+    const Sparse counts = sparse_product({as_numbers(inputs[0]), as_numbers(inputs[1])});
+    return counts.with_values(counts.values.gt(0));
+  }
   const ScalarType dtype = product_dtype(inputs[0].values, inputs[1].values);
   const SymDimVector batch = batch_of_product(first.sizes(), second.sizes());
   auto [a, b] = factors_of(inputs);
@@ -177,14 +182,14 @@ Tensor reduced_product(const Sparse& a, const Tensor& b, SymIntArrayRef batch, R
   if (is_mean) {
     const Tensor one = a.indices[0].new_ones({}, c10::toRealValueType(widened(dtype)));
     const Array counts = reduced(a.with_values(one.expand_symint(a.values.sym_sizes())),
-                                 IntArrayRef(-1), true, false, Reduction::Sum);
+                                 IntArrayRef(-1), true, false, Reduction::Sum, std::nullopt);
     out = out.div(std::get<Tensor>(counts).clamp_min(1));
   }
   return out.to(dtype);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
-  // A vector cannot be ragged.
+  // A product with a vector is COO.
   define_for_several(
       m, "sparse_matmul", "", +[](Inputs inputs) -> Array {
         const Sparse result = sparse_product(inputs);

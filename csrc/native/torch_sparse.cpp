@@ -299,6 +299,11 @@ Padding padding_of(const Tensor& tensor, const Sparse& stored, bool matters) {
                                                   : Padding{};
 }
 
+bool is_known_to_be_padded(const Tensor& tensor) {
+  const auto record = std::dynamic_pointer_cast<TensorRecord>(internals::attachment_of(tensor));
+  return record && record->is_as_made() && record->padding->flags.defined();
+}
+
 void add_doubt(const Tensor& tensor, const Tensor& doubt) {
   const auto record = record_of(tensor);
   if (!record->padding) {

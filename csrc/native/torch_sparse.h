@@ -22,6 +22,8 @@ Sparse from_torch(const char* argument, const Tensor& tensor, Order order = Orde
 // Of a tensor whose arrays are `stored`. A single matrix from elsewhere has none, but may be in
 // doubt, which is looked into only if that `matters`.
 Padding padding_of(const Tensor& tensor, const Sparse& stored, bool matters);
+// Whether we made it with padding, and it is unchanged.
+bool is_known_to_be_padded(const Tensor& tensor);
 void add_doubt(const Tensor& tensor, const Tensor& doubt);
 // `indices` are those of the tensor without its padding. Returns the last call's if they are equal,
 // so that what products have kept for those still serves.

@@ -120,6 +120,10 @@ Tensor take(const Tensor& values, const Tensor& index);
 Tensor add_at(const Tensor& values, const Tensor& index, SymInt size);
 // The sum of each line's rows, which `order`, a permutation, may list.
 Tensor sum_lines(const Tensor& values, const Tensor& compressed, const OptionalTensor& order);
+// A flag for each of a line's k largest or smallest values, as TopTask has it. With `as_entries`, k
+// is 1 and the result is each line's entry, or -1.
+Tensor top(const Tensor& values, const Tensor& compressed, int64_t k, bool largest,
+           bool as_entries);
 
 // The next operators make a pattern, and give the largest NSE of a matrix, or -1, as one element on
 // the CPU. The host waits unless they are told `nse`. Values that they take must be constants.
@@ -244,6 +248,7 @@ inline at::Tensor offs_in(at::TensorList indices) {
   X(take, "(Tensor values, Tensor index) -> Tensor") \
   X(add_at, "(Tensor values, Tensor index, SymInt size) -> Tensor") \
   X(sum_lines, "(Tensor values, Tensor compressed, Tensor? order) -> Tensor") \
+  X(top, "(Tensor values, Tensor compressed, int k, bool largest, bool as_entries) -> Tensor") \
   X(filter, "(" SPARSE_PATTERN ", Tensor keep, SymInt? nse)" SPARSE_SELECTED) \
   X(select_lines, "(" SPARSE_PATTERN ", Tensor lines, SymInt[] new_format, Tensor? values," \
                   " SymInt? nse, ScalarType index_dtype)" SPARSE_SELECTED) \

@@ -11,8 +11,10 @@ int main() {
   x[0].narrow(1, 2, 2).zero_();
   x.requires_grad_();
 
-  const at::Tensor bsr = sparse_ext::to_sparse_bsr(x, {2, 2});
-  const at::Tensor dense = sparse_ext::to_dense(sparse_ext::reshape(bsr, {4, 8}));
+  // ATen's own operators now take the batch. Ours can be called by name too.
+  const auto extension = sparse_ext::extend_torch();
+  const at::Tensor bsr = x.to_sparse_bsr({2, 2});
+  const at::Tensor dense = sparse_ext::to_dense(bsr.reshape({4, 8}));
   dense.sum().backward();
 
   const bool is_right = dense.equal(x.view({4, 8})) && x.grad().equal(x.ne(0).to(at::kFloat));

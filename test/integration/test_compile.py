@@ -286,6 +286,7 @@ def test_opcheck_on_every_component_operator():
             ).backward()
             tse.to_dense(tse.reshape(tse.to_sparse_coo(r.detach().to_padded()), (-1,), layout=COO))
             tse.to_sparse_csr(x.detach().relu(), nse=64)
+            tse.topk(r.detach()[..., 2:], 2)
             for create_graph in (False, True):
                 out = tse.attention(x, x[0], x, r > 0, bias=x[0], dropout_p=0.5)
                 torch.autograd.grad(out.sum(), x, create_graph=create_graph)

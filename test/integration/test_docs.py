@@ -65,7 +65,7 @@ def test_every_public_function_has_its_signature():
                 bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
                 assert cell == f"`{name}{inspect.Signature(bare)}`"
                 documented.add(name)
-    assert PUBLIC - documented == {"RaggedSparse", "build_info", "nn"}
+    assert PUBLIC - documented == {"RaggedSparse", "TorchExtension", "build_info", "nn"}
 
 
 SHAPE = (1, 2, 4, 4)
@@ -95,6 +95,7 @@ def arguments_for(name, subject, dtype):
         "unsqueeze": [0],
         "transpose": [1, 2],
         "matmul": [y],
+        "topk": [2],
         "add": [y],
         "mul": [y],
         "index_select": [2, torch.tensor([1, 0])],
@@ -130,6 +131,10 @@ def test_the_table_of_support_is_complete():
         "window_mask",
         "from_scipy",
         "to_scipy",
+        "TorchExtension",
+        "collate",
+        "extend_torch",
+        "eye",
     }
     assert set(SUPPORT) == PUBLIC - others
 

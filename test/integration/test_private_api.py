@@ -26,10 +26,10 @@ CXX_INTERNALS = (
 )
 
 
-def test_one_file_holds_those_of_cxx():
+def test_two_files_hold_those_of_cxx():
     files = (ROOT / "csrc").rglob("*.[ch]*")
     users = {path.stem for path in files if re.search(CXX_INTERNALS, path.read_text())}
-    assert users == {"private_api"}
+    assert users == {"private_api", "private_dispatch"}
 
 
 def private_names_of_torch():

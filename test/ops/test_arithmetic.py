@@ -143,11 +143,11 @@ def test_operators(device, case, name):
 def test_each_function_of_one_tensor_agrees_with_dense_or_says_what_to_do():
     r = RAGGED[3].build(exact=False) / 8
     served = refused = 0
-    others = {functional.dropout, functional.softmax, functional.log_softmax}
+    others = {functional.dropout, functional.softmax, functional.log_softmax, functional.normalize}
     for function in (f for f in TORCH_FUNCTIONS.keys() - others if not hasattr(f, "__objclass__")):
         try:
             expected = function(r.to_dense())
-        except (TypeError, RuntimeError, IndexError):
+        except (TypeError, RuntimeError, IndexError, ValueError):
             continue
         if not torch.is_tensor(expected) or expected.shape != r.shape:
             continue

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import math
 import operator
 
 import numpy as np
@@ -101,13 +100,9 @@ def test_a_sum_over_dense_dimensions_does_not_overflow(device, reduce):
 
 def test_advice_works():
     r = csr(A)
-    with pytest.raises(
-        TypeError, match=r"p = r.softmax\(dim\)`, then `p.with_values\(p.values.log"
-    ):
-        torch.log_softmax(r, 1)
-    p = r.softmax(1)
-    expected = r.to_dense().masked_fill(r.to_dense() == 0, -math.inf).log_softmax(1)
-    assert_close(p.with_values(p.values.log()).to_dense(), expected.nan_to_num(neginf=0))
+    with pytest.raises(TypeError, match=r"use r.with_values\(f\(r.values\)\)"):
+        torch.exp(r)
+    assert_close(r.with_values(r.values.exp()).to_dense(), r.to_dense().exp() * (r.to_dense() != 0))
     with pytest.raises(TypeError, match=r"use to_dense\(\) first"):
         torch.cumsum(r, 1)
 

@@ -53,7 +53,7 @@ BAD_ARGUMENTS = [
     ("permute", lambda s, x: tse.permute(s, (0, 1, 3)), "[-3, 2], got 3"),
     ("transpose", lambda s, x: tse.transpose(s, 0, -4), "[-3, 2], got -4"),
     ("flatten", lambda s, x: tse.flatten(s, 2, 1), "got 2 and 1"),
-    ("flatten", lambda s, x: tse.flatten(tse.to_ragged(s, CSR)), "at least 2 dimensions"),
+    ("reshape", lambda s, x: tse.to_ragged(s, CSR).reshape(-1), "at least 2 dimensions"),
     ("squeeze", lambda s, x: tse.squeeze(s, 0.5), "dim to be an int, got float"),
     ("softmax", lambda s, x: tse.softmax(s, "last"), "a value of type 'int' for argument 'dim'"),
     ("stack", lambda s, x: tse.stack([tse.to_sparse_coo(x.sum())]), "at least 2 dimensions"),
@@ -75,7 +75,7 @@ BAD_ARGUMENTS = [
     ("matmul", lambda s, x: tse.matmul(x.new_ones(3, 1, 4), s), "batches broadcast"),
     ("matmul", lambda s, x: tse.matmul(s, x.sum()), "at least one dimension"),
     ("matmul", lambda s, x: tse.matmul(s, x.mT.float()), "got Double and Float"),
-    ("matmul", lambda s, x: tse.matmul(s.to(torch.bool), x.mT.bool()), "got Bool"),
+    ("matmul", lambda s, x: tse.matmul(s.to(torch.bool), x.mT), "got Bool and Double"),
     ("matmul", lambda s, x: tse.matmul(s, x.mT.to("meta")), "on meta"),
     ("masked_matmul", lambda s, x: tse.masked_matmul(x, x.mT, s), "(..., m, k), (..., k, n)"),
     (

@@ -50,6 +50,11 @@ UNARY = {
     "row sums": lambda a, x: a * a.sum(2, keepdim=True),
     "column means": lambda a, x: a * a.mean(1, keepdim=True),
     "largest": lambda a, x: a * a.amax(2, keepdim=True),
+    "variances": lambda a, x: a * a.var(2, keepdim=True),
+    "normalize": lambda a, x: functional.normalize(a, dim=1, eps=0.1),
+    "where": lambda a, x: torch.where(x > 0, a, 0),
+    "shift": lambda a, x: functional.pad(a, (2, -2)),
+    "einsum of one": lambda a, x: torch.einsum("bij->bji", a),
     "diagonal": lambda a, x: (
         a + (tse.diag if is_ours(a) else torch.diag_embed)(a.diagonal(0, 1, 2) * x)
     ),
@@ -60,6 +65,7 @@ BINARY = {
     "*": lambda a, b: a * b,
     "* broadcast": lambda a, b: a[1] * b,
     "@": lambda a, b: a @ b,
+    "einsum": lambda a, b: torch.einsum("bij,bkj->bki", a, b),
     "maximum": torch.maximum,
 }
 

@@ -73,7 +73,8 @@ def test_index_select(device, case, data):
 
 def test_what_a_subscript_gives(device):
     r = tse.to_ragged(torch.ones(2, 8, 8), BSR, 4)
-    assert [r[index].layout for index in (0, (0, 1), (..., 1), (0, 1, 2))] == [BSR, COO, COO, COO]
+    assert [r[index].layout for index in (0, (0, 1), (..., 1))] == [BSR, COO, COO]
+    assert r[0, 1, 2].layout == torch.strided
     assert r[:, 4:].blocksize == (4, 4)
     assert r[:, 2:, :6].blocksize == (2, 2)
     assert r[:, ::2, [1, 0]].blocksize == (1, 1)

@@ -94,6 +94,8 @@ OPERATORS = {
     "inf @ s": lambda s, x, r: tse.matmul(with_infinity(x.mT).mT, s),
     "s @ r": lambda s, x, r: tse.matmul(s, r),
     "s @ s": lambda s, x, r: tse.matmul(s, s),
+    "topk": lambda s, x, r: tse.topk(s, 2),
+    "pooling": lambda s, x, r: tse.amax(s, 2, stored_only=True, layout=oracle.COO),
     "masked_matmul": lambda s, x, r: tse.masked_matmul(x, x, s),
     "attention": lambda s, x, r: tse.attention(x, x, x, s.detach().to(torch.bool)),
 }
@@ -169,7 +171,19 @@ def with_room(r):
 def test_the_table_has_every_function_that_takes_a_sparse_tensor():
     others = "RaggedSparse TripletPlan block_mask build_info diag from_scipy from_triplets nn"
     used = {name for function in OPERATORS.values() for name in function.__code__.co_names}
-    used |= {"sum", "mean", "amax", "amin", "to_scipy", "window_mask", *others.split()}
+    used |= {
+        "sum",
+        "mean",
+        "amax",
+        "amin",
+        "to_scipy",
+        "window_mask",
+        "collate",
+        "extend_torch",
+        "eye",
+        "TorchExtension",
+        *others.split(),
+    }
     assert set(tse.__all__) <= used
 
 

@@ -20,7 +20,7 @@ pytest.importorskip("expecttest")
 pytestmark = pytest.mark.integration
 
 # These work on the stored entries, or draw random numbers.
-OTHER_MEANING = {"softmax", "nn.functional.dropout"}
+OTHER_MEANING = {"softmax", "log_softmax", "masked_fill", "nn.functional.dropout"}
 RANDOM_FILLS = {"cauchy", "exponential", "geometric", "log_normal", "normal.in_place", "uniform"}
 
 

@@ -20,7 +20,7 @@ def each_line_of(name):
 
 @each_line_of("signatures.txt")
 def test_signature(line):
-    """Parameters may be added at the end, if they have defaults."""
+    """Parameters may gain a default, and may be added at the end if they have one."""
     name, bracket, parameters = line.partition("(")
     member = operator.attrgetter(name)(tse)
     if not bracket:
@@ -28,7 +28,9 @@ def test_signature(line):
         return
     released = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
     now = [p.replace(annotation=p.empty) for p in inspect.signature(member).parameters.values()]
-    assert now[: len(released)] == list(released.values())
+    for old, new in zip(released.values(), now, strict=False):
+        assert (new.replace(default=new.empty) if old.default is old.empty else new) == old
+    assert len(now) >= len(released)
     assert all(added.default is not added.empty for added in now[len(released) :])
 
 

@@ -85,8 +85,8 @@ def huge_and_nearly_empty(kind):
 
 
 def huge_arrays(kind):
-    """The offsets take 6.4 MB. A backward pass into a torch tensor needs several copies of them."""
-    side, cap = 200_000, 40 if kind[1] else 64
+    """The offsets take 6.4 MB. Padding, and a backward pass into a torch tensor, copy them."""
+    side, cap = 200_000, 40 if kind[1] else 80
     s, other = (scattered((4, side, side), kind) for _ in range(2))
     x, index = torch.randn(side), torch.randint(side, (side // 10,))
     operators = {
@@ -99,6 +99,8 @@ def huge_arrays(kind):
         "mask": lambda s: tse.to_ragged(s, CSR, mask=other),
     }
     for dim in range(3):
+        operators[f"topk {dim}"] = lambda s, dim=dim: tse.topk(s, 2, dim)
+        operators[f"pool {dim}"] = lambda s, dim=dim: tse.mean(s, dim, layout=COO)
         operators[f"cat {dim}"] = lambda s, dim=dim: tse.cat([s, other], dim)
         operators[f"index {dim}"] = lambda s, dim=dim: tse.index_select(s, dim, index[:2] % 4)
         for reduce in (tse.sum, tse.mean, tse.amax):
@@ -114,6 +116,15 @@ def huge_arrays(kind):
             "filter": lambda r: r.filter(r.coordinates()[0] > 0),
             "expand": lambda r: r[0].expand(4, side, side),
             "relu": torch.relu,
+            "var": lambda r: r.var((0, 1)),
+            "norm": lambda r: r.norm(),
+            "max": lambda r: r[0].max(1).values,
+            "log_softmax": lambda r: r.log_softmax(0),
+            "where": lambda r: torch.where(x > 0, r, 0),
+            "pad": lambda r: torch.nn.functional.pad(r, (2, 2)),
+            "elements": lambda r: r[:, index, index],
+            "einsum": lambda r: torch.einsum("bij,bik->jk", r, other),
+            "kron": lambda r: torch.kron(r[0], torch.ones(2, 2)),
         }
     for name, function in operators.items():
         yield name, cap, with_backward(function, s)

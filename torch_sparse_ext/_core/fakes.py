@@ -231,6 +231,13 @@ def _select_lines(
 
 
 @_fake
+def _top(values: Tensor, compressed: Tensor, k: int, largest: bool, as_entries: bool) -> Tensor:
+    if as_entries:
+        return _map(compressed, compressed.shape[0] - 1)
+    return values.new_empty(values.shape, dtype=torch.bool)
+
+
+@_fake
 def _select_places(
     indices: Indices,
     format: Code,

@@ -1,18 +1,22 @@
 """Into, between and out of the sparse layouts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .._core.arguments import Triplets, block_sides, index_tensors, integers, run
-from .._core.formats import BLOCKED, Blocksize
+from .._core.formats import BLOCKED, Blocksize, compressed_like
 from .._core.library import ops
+from .._core.scipy_arrays import tensor_from_scipy
 from .._ragged.array import RaggedSparse, Sparse, is_sparse
 from .front import call, call_for_several
 from .masks import with_matrices_of
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
 
 
 def _to_compressed(
@@ -100,8 +104,8 @@ def to_dense(s: Sparse) -> Tensor:
 
 
 def to_ragged(
-    x: Sparse,
-    layout: torch.layout,
+    x: "Sparse | sparray | spmatrix",
+    layout: torch.layout | None = None,
     blocksize: Blocksize | None = None,
     *,
     dense_dim: int | None = None,
@@ -115,9 +119,14 @@ def to_ragged(
     shape without its dense dimensions, sets the pattern instead, and `x` is zeroed outside it. A
     sparse mask gives the positions that it stores, and zeroes `x` where it stores False.
 
+    `x` may be a SciPy matrix too. The layout defaults to its compressed one, or else CSR.
     Padding is dropped. Zeros that cannot be told from it raise an error, unless `keep_zeros` is
     True. If it is False, all entries that are zero go.
     """
+    if not isinstance(x, (Tensor, RaggedSparse)) and hasattr(x, "tocoo"):
+        x, keep_zeros = tensor_from_scipy(x), True if keep_zeros is None else keep_zeros
+    if layout is None:
+        layout = compressed_like(getattr(x, "layout", torch.strided))
     options = layout, blocksize, dense_dim, mask, index_dtype
     if (
         mask is None

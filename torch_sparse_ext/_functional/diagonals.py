@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
-from .._core.arguments import run, wrapped_dim
+from .._core.arguments import integer, run, wrapped_dim
 from .._core.errors import refuse
 from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse, method
@@ -17,9 +18,16 @@ def diagonal(s: Sparse, offset: int = 0) -> Tensor:
     return call("diagonal", s, offset)
 
 
-def diag(v: Tensor) -> RaggedSparse:
-    """A CSR matrix with the last dimension of `v` as its diagonal, for each of the others."""
-    return RaggedSparse._from_operator(run("diag", ops._ragged.diag, v), torch.sparse_csr)
+def diag(v: Tensor, offset: int = 0) -> RaggedSparse:
+    """A CSR matrix with the last dimension of `v` on a diagonal, for each of the others."""
+    return RaggedSparse._from_operator(run("diag", ops._ragged.diag, v, offset), torch.sparse_csr)
+
+
+def eye(n: int, *, dtype: torch.dtype | None = None, device: Device = None) -> RaggedSparse:
+    """The identity, as CSR."""
+    if integer("eye", "n", n) < 0:
+        raise RuntimeError(f"sparse_ext::eye: expected n of at least 0, got {n}")
+    return diag(torch.ones(n, dtype=dtype, device=device))
 
 
 def _triangle(name: str, s: S, diagonal: int) -> S:

@@ -55,7 +55,7 @@ def _filling(name: str) -> Function:
     return implements(*_torch_functions_named(name))(ours)
 
 
-def _require_zero(name: str, keeps_zero: Any) -> None:
+def require_zero(name: str, keeps_zero: Any) -> None:
     """`keeps_zero` is a tensor if the operand is one. The host does not wait to read it."""
     if isinstance(keeps_zero, Tensor) and not (keeps_zero.is_cpu and tensors.has_data(keeps_zero)):
         tensors.require_all(keeps_zero, filling_message(name, f"{name} with this operand"))
@@ -83,13 +83,13 @@ def _with_operand(name: str, function: Function, r: Any, x: Any, keeps_zero: Fun
         refuse(f"{name} with a {type(x).__name__}", "a number or a strided tensor")
     is_array = isinstance(x, Tensor) and x.dim() > 0
     if is_array:  # What an expanded tensor repeats is looked at once.
-        _require_zero(name, keeps_zero(x[tuple(slice(None if n else 1) for n in x.stride())]))
+        require_zero(name, keeps_zero(x[tuple(slice(None if n else 1) for n in x.stride())]))
         r = r.expand(torch.broadcast_shapes(r.shape, x.shape))
         r = r._cropped(r._in_whole_blocks()) if r._overhangs() else r
         x = r._call(name, ops._ragged.read, x)
     else:
         x = as_alpha(x) if is_number(x) else x
-        _require_zero(name, keeps_zero(x) & keeps_zero(_as_rounded(x, r.dtype)))
+        require_zero(name, keeps_zero(x) & keeps_zero(_as_rounded(x, r.dtype)))
     return r._with(function(r.values, x))
 
 
@@ -112,6 +112,11 @@ def _binary(
             return masks.on_whole_blocks(a, lambda mask: ours(mask, whole))
         if is_sparse(a) and is_sparse(b) and patterns:
             return _on_two_patterns(name, function, a, b, patterns == "intersection")
+        if is_sparse(a) and is_sparse(b) and name == "eq":
+            refuse(
+                "`==` between sparse arrays, which is true where both are missing,",
+                "`!=`, torch.equal or `is`",
+            )
         if isinstance(a, RaggedSparse):
             return _with_operand(name, function, a, b, keeps_zero)
         if not mirror:
@@ -169,13 +174,10 @@ def _equality(ours: Function) -> Function:
     """Like a tensor, it differs from what is neither a number nor an array."""
 
     def compare(r: Any, other: Any) -> Any:
-        if is_number(other) or (isinstance(other, Tensor) and not is_sparse(other)):
+        if is_number(other) or isinstance(other, (RaggedSparse, Tensor)):
             return ours(r, other)
-        if isinstance(other, (RaggedSparse, Tensor)) or hasattr(other, "__array__"):
-            refuse(
-                "`==` or `!=` with a sparse or NumPy array",
-                "`is`, `(r - q) != 0`, or compare to_dense()",
-            )
+        if hasattr(other, "__array__"):
+            refuse("`==` or `!=` with a NumPy array", "a tensor")
         return NotImplemented
 
     return compare
@@ -190,13 +192,13 @@ def _clamp(r: Any, min: Any = None, max: Any = None) -> Any:
 
 @implements(functional.hardtanh)
 def _hardtanh(r: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Any:
-    _require_zero("hardtanh", min_val <= 0 <= max_val)
+    require_zero("hardtanh", min_val <= 0 <= max_val)
     return r._with(functional.hardtanh(r.values, min_val, max_val, inplace))
 
 
 @implements(functional.threshold, torch.threshold)
 def _threshold(r: Any, threshold: float, value: float, inplace: bool = False) -> Any:
-    _require_zero("threshold", _as_rounded(threshold, r.dtype) < 0 or value == 0)
+    require_zero("threshold", _as_rounded(threshold, r.dtype) < 0 or value == 0)
     return r._with(functional.threshold(r.values, threshold, value, inplace))
 
 
@@ -256,7 +258,7 @@ method("lt", "__lt__")(_binary("lt", lambda x: x <= 0, "gt", "union"))
 method("ge", "__ge__")(_binary("ge", lambda x: x > 0, "le"))
 method("le", "__le__")(_binary("le", lambda x: x < 0, "ge"))
 method("eq")(_binary("eq", lambda x: x != 0, "eq"))
-method("ne")(_binary("ne", lambda x: x == 0, "ne"))
+method("ne")(_binary("ne", lambda x: x == 0, "ne", "union"))
 
 method("logical_and")(_binary("logical_and", _always, "logical_and", "intersection"))
 method("logical_or")(_binary("logical_or", lambda x: x == 0, "logical_or", "union"))

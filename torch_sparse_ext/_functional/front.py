@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.arguments import run
 from .._core.formats import LAYOUTS, compressed_like
 from .._core.library import ops
-from .._ragged.array import RaggedSparse, Sparse
+from .._ragged.array import RaggedSparse, Sparse, is_sparse
 
 S = TypeVar("S", Tensor, RaggedSparse)
 
@@ -44,9 +44,18 @@ def call_for_several(
 ) -> Any:
     """An overload of `_ragged` for operands of either kind. The first gives the default layout."""
     result = run(name, operator, *flattened(operands), *arguments)
+    if isinstance(result, Tensor):
+        return result
     if len(result) == 1:
         return result[0]
     return RaggedSparse._from_operator(result, layout or compressed_like(operands[0].layout))
+
+
+def call_for_mixed(name: str, operator: Any, operands: Sequence[Any], *arguments: Any) -> Any:
+    """The same for one or two operands, of which one may be strided."""
+    strided = next((each for each in operands if not is_sparse(each)), None)
+    sparse = [each for each in operands if is_sparse(each)]
+    return call_for_several(name, operator, sparse, strided, is_sparse(operands[0]), *arguments)
 
 
 def shape_of(name: str, argument: str, tensor: Sparse) -> torch.Size:

@@ -59,8 +59,6 @@ def _is_mask(item: Any) -> bool:
 def _one_for_each_dim(items: list[Any], r: RaggedSparse) -> list[Any]:
     """With no `...`. A mask still stands for all its dimensions, and None for none."""
     taken = [item for item in items if item is not None and item is not Ellipsis]
-    if sum(isinstance(item, Tensor) for item in taken) > 1:
-        refuse("more than one tensor as an index", "one at a time, as in r[rows][:, columns]")
     left = r.ndim - sum(item.dim() if _is_mask(item) else 1 for item in taken)
     gaps = [place for place, item in enumerate(items) if item is Ellipsis]
     if left < 0 or len(gaps) > 1:
@@ -88,9 +86,43 @@ def _with_flat_mask(r: RaggedSparse, items: list[Any]) -> tuple[Any, list[Any]]:
     return flattened, [*items[: places[0]], *flat, *items[places[0] + 1 :]]
 
 
+def _picks_elements(r: RaggedSparse, items: list[Any]) -> bool:
+    """Whether there are several index tensors, or ints for all the sparse dimensions."""
+    are_ints = all(isinstance(i, (int, torch.SymInt)) for i in items[: r.ndim - r.dense_dim])
+    tensors = sum(isinstance(item, Tensor) for item in items)
+    return tensors > 1 or (are_ints and tensors == 0)
+
+
+def _elements(r: RaggedSparse, items: list[Any]) -> Tensor:
+    """Strided: slices of the first dimensions, then ints and tensors that broadcast."""
+    picks = [isinstance(item, (int, torch.SymInt, Tensor)) for item in items]
+    first = picks.index(True)
+    end = next((place for place in range(first, len(items)) if not picks[place]), len(items))
+    leading, picked, rest = items[:first], items[first:end], items[end:]
+    has_tensors = any(isinstance(item, Tensor) for item in picked)
+    if (
+        end < r.ndim - r.dense_dim
+        or any(item is None or _is_mask(item) for item in (*leading, *picked))
+        or (has_tensors and any(picks[end:]))
+    ):
+        refuse(
+            "several index tensors that do not reach the columns together",
+            "one at a time, as in r[rows][:, columns]",
+        )
+    part: Any = r[tuple(leading)] if any(item != slice(None) for item in leading) else r
+    indices = [
+        item
+        if isinstance(item, Tensor)
+        else torch.full((), batches.cut(item, size)[0], device="cpu")
+        for item, size in zip(picked, r.shape[first:], strict=False)
+    ]
+    found = part._call(NAME, ops._ragged.look_up, first, indices)
+    return found[(*[slice(None)] * (found.dim() - (r.ndim - end)), *rest)]
+
+
 @method("__getitem__")
 def _subscript(r: RaggedSparse, index: object) -> Sparse:
-    """As on a tensor, with one tensor at most. Without a matrix dimension the result is COO.
+    """As on a tensor. Without a matrix dimension the result is COO. Elements are strided.
 
     An int or a plain slice of the first batch dimension shares the values. Otherwise one operator
     cuts every dimension, and a reshape then drops and adds some.
@@ -103,6 +135,8 @@ def _subscript(r: RaggedSparse, index: object) -> Sparse:
     items = _one_for_each_dim(items, r)
     if r._overhangs() and all(type(i) is slice and i == slice(None) for i in items[-2:]):
         return masks.on_whole_blocks(r, lambda mask: mask[tuple(items)])
+    if _picks_elements(r, items):
+        return _elements(r, items)
     r, items = _with_flat_mask(r, items)
     own = [item for item in items if item is not None]
     slices: list[int] = []

@@ -10,7 +10,7 @@ from .._core.arguments import integer, run, takes_numpys_names, wrapped_dim
 from .._core.formats import LAYOUTS, compressed_like
 from .._core.library import ops
 from .._internals import registries
-from .._ragged.array import RaggedSparse, Sparse
+from .._ragged.array import RaggedSparse, Sparse, is_sparse
 from .._ragged.methods import implements
 from . import masks
 from .front import call_for_several, flattened
@@ -50,6 +50,19 @@ def stack(matrices: Iterable[Sparse]) -> RaggedSparse:
 
 
 registries.register_collation(RaggedSparse, stack)
+
+
+def collate(batch: Sequence[object]) -> object:
+    """torch's `default_collate`, which here also stacks torch's sparse tensors, by `stack`."""
+
+    def join(tensors: Sequence[Any]) -> Sparse:
+        return (
+            stack(tensors)
+            if is_sparse(tensors[0])
+            else torch.utils.data.default_collate(list(tensors))
+        )
+
+    return registries.collate_with(batch, Tensor, join)
 
 
 def _joined(name: str, matrices: Iterable[Sparse], *arguments: Any) -> Any:

@@ -1,36 +1,26 @@
 """To and from SciPy, which is imported only here and only when asked for."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .._core.arguments import run, tensor_of
+from .._core.arguments import run
 from .._core.formats import BLOCKED, Format
 from .._core.library import ops
+from .._core.scipy_arrays import (
+    SCIPY_LAYOUTS,
+    compressed_tensor,
+    shared_or_copied,
+    tensor_from_scipy,
+)
 from .._internals import tensors
 from .._ragged.array import RaggedSparse, Sparse
-from .conversion import from_triplets, ragged_from, to_sparse_coo
+from .conversion import ragged_from, to_sparse_coo
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray, spmatrix
-
-
-_LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc, "bsr": torch.sparse_bsr}
-
-
-def _shared_or_copied(arrays: list[Any], others: list[Any], copy: Any) -> list[Any]:
-    """`arrays` if each has the memory of its counterpart, else copies of all.
-
-    With only some in common, a change in place to one tensor would scramble the other.
-    """
-
-    def address(array: Any) -> int:
-        return array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data
-
-    is_view = all(address(a) == address(b) for a, b in zip(arrays, others, strict=True))
-    return arrays if is_view else [copy(array) for array in arrays]
 
 
 def _is_sorted(arrays: list[Tensor], shape: Sequence[int], layout: torch.layout) -> bool:
@@ -41,6 +31,12 @@ def _is_sorted(arrays: list[Tensor], shape: Sequence[int], layout: torch.layout)
     return True
 
 
+def _arrays_of(s: Tensor) -> list[Tensor]:
+    if s.layout == torch.sparse_csc:
+        return [s.ccol_indices(), s.row_indices(), s.values()]
+    return [s.crow_indices(), s.col_indices(), s.values()]
+
+
 def _arrays_to_lend(s: Sparse, layout: torch.layout) -> list[Tensor]:
     """Arrays that SciPy may change in place.
 
@@ -48,11 +44,7 @@ def _arrays_to_lend(s: Sparse, layout: torch.layout) -> list[Tensor]:
     nothing. Otherwise they are copies.
     """
     if isinstance(s, Tensor) and s.is_cpu and s.layout == layout:
-        is_csc = layout == torch.sparse_csc
-        indices = (
-            (s.ccol_indices(), s.row_indices()) if is_csc else (s.crow_indices(), s.col_indices())
-        )
-        own = [*indices, s.values()]
+        own = _arrays_of(s)
         is_plain = not (own[2].is_conj() or own[2].is_neg())
         if is_plain and _is_sorted(own, s.shape, layout):
             is_nonzero = own[2] != 0
@@ -74,32 +66,12 @@ def from_scipy(m: "sparray | spmatrix") -> Tensor:
         raise TypeError(
             f"sparse_ext::from_scipy: expected a SciPy sparse array, got {type(m).__name__}"
         )
-    if m.format not in _LAYOUTS or m.ndim != 2:
-        coo = m.tocoo(copy=False)
-        return run("from_scipy", from_triplets, tensor_of(coo.data), coo.coords, m.shape)
-    layout, nse = _LAYOUTS[m.format], m.indptr[-1]
-    given = [m.indptr, m.indices[:nse], m.data[:nse]]
-    compressed, plain, values = map(tensor_of, given)
-    if compressed.dtype != plain.dtype:
-        compressed, plain = compressed.long(), plain.long()
-
-    def tensor(arrays: Any) -> Tensor:
-        return torch.sparse_compressed_tensor(
-            arrays[0],
-            arrays[1],
-            arrays[2],
-            m.shape,
-            layout=layout,
-            device="cpu",
-            check_invariants=False,
-        )
-
-    arrays = _shared_or_copied([compressed, plain, values], given, torch.clone)
-    if _is_sorted(arrays, m.shape, layout):  # SciPy's own flags for the order can be out of date.
-        return tensor(arrays)
-    return tensor(
-        ragged_from("from_scipy", tensor(arrays), layout, keeps_zeros=True)._arguments()[:3]
-    )
+    s = run("from_scipy", tensor_from_scipy, m)
+    # SciPy's own flags for the order can be out of date.
+    if s.is_sparse or _is_sorted(_arrays_of(s), s.shape, s.layout):
+        return s
+    r = ragged_from("from_scipy", s, s.layout, keeps_zeros=True)
+    return compressed_tensor(r._arguments()[:3], s.shape, s.layout)
 
 
 def to_scipy(s: Sparse) -> "sparray":
@@ -117,10 +89,10 @@ def to_scipy(s: Sparse) -> "sparray":
     s, shape = s.detach(), tuple(s.shape)
     if s.layout != torch.sparse_coo and len(shape) == 2:
         layout = torch.sparse_bsr if s.layout in BLOCKED else s.layout
-        name = next(name for name, known in _LAYOUTS.items() if known == layout)
+        name = next(name for name, known in SCIPY_LAYOUTS.items() if known == layout)
         given = [array.numpy(force=True) for array in _arrays_to_lend(s, layout)]
         m = getattr(scipy.sparse, f"{name}_array")(tuple(given[::-1]), shape=shape)
-        m.indptr, m.indices, m.data = _shared_or_copied(
+        m.indptr, m.indices, m.data = shared_or_copied(
             [m.indptr, m.indices, m.data], given, lambda array: array.copy()
         )
         return m

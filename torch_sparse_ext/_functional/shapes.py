@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from .._core.arguments import block_sides, integers, is_sequence, takes_numpys_names, wrapped_dim
+from .._core.arguments import (
+    block_sides,
+    integers,
+    is_sequence,
+    run,
+    takes_numpys_names,
+    wrapped_dim,
+)
 from .._core.errors import refuse
 from .._core.formats import Blocksize
 from .._core.library import ops
@@ -53,6 +60,8 @@ def _keeps_overhang(s: Sparse, shape: Any) -> bool:
 def _reshaped(name: str, s: S, shape: Sequence[int]) -> S:
     if _keeps_overhang(s, shape):
         return masks.on_whole_blocks(s, lambda m: _reshaped(name, m, [*shape[:-2], *m.shape[-2:]]))
+    if name != "reshape" and len(shape) < 2 and s.layout != torch.sparse_coo:
+        return run(name, reshape, s, shape, layout=torch.sparse_coo)
     return call("reshape", s, shape, name=name, layout=None, blocksize=None, dense_dim=None)
 
 
@@ -142,6 +151,13 @@ def _reshape_method(
     return self._call(
         "reshape", ops._ragged.reshape, sizes, layout, sides, dense_dim, layout=layout
     )
+
+
+@method("view")
+def _view(self: RaggedSparse, *shape: int | Sequence[int]) -> Sparse:
+    """Like `reshape`, so it copies where entries change their order. A vector is COO."""
+    sizes = integers("view", "shape", _one_or_several(shape))
+    return self.reshape(sizes, layout=torch.sparse_coo if len(sizes) < 2 else None)
 
 
 def _one_or_several(arguments: tuple[Any, ...]) -> Any:

@@ -3,13 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.utils import _pytree
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 
-def register_collation(kind: type, collate: Callable[[Any], Any]) -> None:
+def register_collation(kind: type, function: Callable[[Any], Any]) -> None:
     """torch documents this table, in a private module."""
-    default_collate_fn_map[kind] = lambda batch, **_: collate(batch)
+    default_collate_fn_map[kind] = lambda batch, **_: function(batch)
+
+
+def collate_with(batch: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """`default_collate`, but `function` joins the items of that kind."""
+    return collate(
+        batch, collate_fn_map={**default_collate_fn_map, kind: lambda items, **_: function(items)}
+    )
 
 
 def register_pytree(
@@ -29,3 +37,10 @@ def register_pytree(
             context_of(node),
         ),
     )
+
+
+def forget_dispatch(names: Sequence[str]) -> None:
+    """After a change to these ATen operators' kernels. Tracing keeps which key has one."""
+    for name in names:
+        packet, _, overload = name.partition(".")
+        getattr(getattr(torch.ops.aten, packet), overload or "default")._dispatch_cache.clear()

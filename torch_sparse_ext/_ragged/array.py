@@ -26,7 +26,7 @@ from .attributes import TensorAttributes
 from .loans import BorrowedValues, Loan, loan_of
 from .methods import TORCH_FUNCTIONS, Methods, implements
 
-_OPERANDS = ("input", "other", "exponent", "mat2")  # As torch names them.
+_OPERANDS = ("input", "other", "exponent", "mat1", "mat2")  # As torch names them.
 
 
 class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
@@ -133,7 +133,7 @@ class RaggedSparse(Methods, TensorAttributes, dynamo_operators.AskedFirst):
     ) -> Any:
         """An overload of `_ragged`, for the public function `name`. `layout` is its result's."""
         result = run(name, operator, *self._arguments(), *arguments)
-        if isinstance(result, Tensor):
+        if isinstance(result, Tensor) or len(result) == 2:
             return result
         if len(result) == 1:
             return result[0]

@@ -3,6 +3,7 @@
 The files of `_functional/` fill both tables, each beside the function that does the work.
 """
 
+import builtins
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -39,6 +40,7 @@ class Methods:
 
     # shapes.py
     reshape: Callable[..., "Self | Tensor"]
+    view: Callable[..., "Self | Tensor"]
     expand: Callable[..., Self]
     flatten: Callable[..., Self]
     movedim: Callable[..., Self]
@@ -71,9 +73,34 @@ class Methods:
     mean: Callable[..., "Self | Tensor"]
     amax: Callable[..., "Self | Tensor"]
     amin: Callable[..., "Self | Tensor"]
-    max: Callable[[], Tensor]
-    min: Callable[[], Tensor]
     softmax: Callable[..., Self]
+    log_softmax: Callable[..., Self]
+
+    # statistics.py
+    var: Callable[..., Tensor]
+    std: Callable[..., Tensor]
+    norm: Callable[..., Tensor]
+    any: Callable[..., Tensor]
+    all: Callable[..., Tensor]
+    count_nonzero: Callable[..., Tensor]
+    trace: Callable[..., Tensor]
+    argmax: Callable[..., Tensor]
+    argmin: Callable[..., Tensor]
+    nonzero: Callable[..., Any]
+    max: Callable[..., Any]
+    min: Callable[..., Any]
+    topk: Callable[..., NoReturn]
+
+    # conditions.py, contractions.py and parts.py
+    where: Callable[..., Self]
+    masked_fill: Callable[..., Self]
+    allclose: Callable[..., builtins.bool]
+    equal: Callable[..., builtins.bool]
+    kron: Callable[..., Self]
+    narrow: Callable[..., Self]
+    split: Callable[..., tuple[Self, ...]]
+    chunk: Callable[..., tuple[Self, ...]]
+    contiguous: Callable[..., Self]
 
     # elementwise.py
     add: Callable[..., "Self | Tensor"]

@@ -6,6 +6,7 @@
 
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #pragma GCC visibility push(default)
 namespace sparse_ext {
@@ -52,13 +53,18 @@ at::Tensor mul(const at::Tensor& a, const at::Tensor& b);
 at::Tensor mul(const at::Tensor& a, const at::Scalar& b);
 
 at::Tensor sum(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
-               bool keepdim = false, bool stored_only = false);
+               bool keepdim = false, bool stored_only = false,
+               std::optional<at::Layout> layout = std::nullopt);
 at::Tensor mean(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
-                bool keepdim = false, bool stored_only = false);
+                bool keepdim = false, bool stored_only = false,
+                std::optional<at::Layout> layout = std::nullopt);
 at::Tensor amax(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
-                bool keepdim = false, bool stored_only = false);
+                bool keepdim = false, bool stored_only = false,
+                std::optional<at::Layout> layout = std::nullopt);
 at::Tensor amin(const at::Tensor& s, at::OptionalIntArrayRef dim = std::nullopt,
-                bool keepdim = false, bool stored_only = false);
+                bool keepdim = false, bool stored_only = false,
+                std::optional<at::Layout> layout = std::nullopt);
+at::Tensor topk(const at::Tensor& s, int64_t k, int64_t dim = -1, bool largest = true);
 
 at::Tensor index_select(const at::Tensor& s, int64_t dim, const at::Tensor& index);
 at::Tensor cat(at::TensorList tensors, int64_t dim = 0);
@@ -66,7 +72,29 @@ at::Tensor block_diag(at::TensorList matrices);
 at::Tensor diagonal(const at::Tensor& s, int64_t offset = 0);
 at::Tensor tril(const at::Tensor& s, int64_t diagonal = 0);
 at::Tensor triu(const at::Tensor& s, int64_t diagonal = 0);
-at::Tensor diag(const at::Tensor& v);  // CSR.
+at::Tensor diag(const at::Tensor& v, int64_t offset = 0);  // CSR.
+
+// While any of these is alive and not removed, torch's own operators take sparse tensors of every
+// layout, in the whole process. Like any change to the dispatcher, making the first and removing
+// the last must not overlap with operators that other threads are running.
+class [[nodiscard]] TorchExtension {
+ public:
+  TorchExtension();
+  TorchExtension(TorchExtension&& other) noexcept
+      : is_active_(std::exchange(other.is_active_, false)) {}
+  TorchExtension(const TorchExtension&) = delete;
+  TorchExtension& operator=(const TorchExtension&) = delete;
+  ~TorchExtension() { remove(); }
+
+  void remove();
+
+ private:
+  bool is_active_ = true;
+};
+
+inline TorchExtension extend_torch() {
+  return {};
+}
 
 }  // namespace sparse_ext
 #pragma GCC visibility pop

@@ -331,7 +331,49 @@ def attention(rng, case):
     return function, reference, *(torch.randn(shape).double() for shape in shapes)
 
 
+def in_torchs_spelling(rng, case):
+    dim, order = maybe_damaged(rng, rng.randint(-len(case.shape), 0)), rng.choice([1, 2, 3])
+    margins = maybe_damaged(rng, [rng.randint(-1, 2) for _ in range(4)])
+    function = rng.choice(
+        [
+            lambda x: x.var(dim, correction=0),
+            lambda x: torch.linalg.vector_norm(x, order, dim),
+            lambda x: x.argmax(dim),
+            lambda x: x.min(dim).values,
+            lambda x: x.count_nonzero(dim),
+            lambda x: x.nonzero(),
+            lambda x: torch.kron(x, x),
+            lambda x: torch.einsum("...ij,...kj->...ki", x, x),
+            lambda x: torch.nn.functional.pad(x, margins),
+            lambda x: x[..., [0, -1], [1, 0]],
+            lambda x: torch.where(x > 0, x, 0),
+        ]
+    )
+
+    def on_ragged(s):
+        r = tse.to_ragged(s, keep_zeros=True)
+        return r if r.dtype.is_complex else function(r.double())
+
+    return on_ragged, lambda dense, _: dense if dense.is_complex() else function(dense.double())
+
+
+def pooling(rng, case):
+    dims = maybe_damaged(rng, rng.sample(range(len(case.shape)), rng.randint(0, len(case.shape))))
+    return lambda s: tse.sum(s, dims, layout=COO), lambda dense, stored: dense.sum(dims)
+
+
+def topk(rng, case):
+    k, dim = maybe_damaged(rng, rng.randint(0, 3)), rng.randint(-len(case.shape), 0)
+
+    def reference(dense, stored):
+        keys = dense.double().masked_fill(~stored, -math.inf)
+        return dense * (keys.argsort(dim=dim, descending=True, stable=True).argsort(dim) < k)
+
+    return lambda s: tse.topk(s, k, dim), reference
+
+
 MAKERS = [
+    *(in_torchs_spelling, in_torchs_spelling, pooling, topk),
     *(with_two_sparse, with_two_sparse, with_a_strided, reduction, largest_term, index_select),
     *(join, diagonals, planned, sparse_mask, attention),
     *(to_dense, convert, convert, mask, reshape, reshape, permute, shape_function, from_triplets),
