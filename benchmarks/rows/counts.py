@@ -1,7 +1,7 @@
 """A large matrix of counts, such as cells by genes: 50,000 x 20,000 at 3%."""
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import torch_sparse_ext as tse
 
@@ -15,7 +15,9 @@ ROWS, COLUMNS, DENSITY = 50_000, 20_000, 0.03
 
 def count_matrix(setting):
     shape = ROWS * setting.scale, COLUMNS
-    cells = torch.empty(int(shape[0] * COLUMNS * DENSITY)).geometric_(DENSITY).long().cumsum(0)
+    cells = (
+        torch.empty(int(shape[0] * COLUMNS * DENSITY * 1.01)).geometric_(DENSITY).long().cumsum(0)
+    )
     cells = cells[cells < shape[0] * COLUMNS].to(setting.device)
     indices = (cells // COLUMNS).int(), (cells % COLUMNS).int()
     return tse.RaggedSparse.from_triplets(inputs.randn(setting, len(cells)).abs(), indices, shape)
@@ -91,11 +93,11 @@ def top(setting):
 def batches(setting):
     """One epoch, by the manual's recipe."""
     x, labels = count_matrix(setting), torch.arange(ROWS * setting.scale)
-    sampler = BatchSampler(torch.randperm(len(x)).tolist(), 256, drop_last=False)
+    sampler = torch.randperm(len(x)).split(256)
     loader = DataLoader(TensorDataset(x, labels), sampler=sampler, batch_size=None)
     peers = {}
     if setting.has_scipy:
-        m, y = tse.to_scipy(x), labels.numpy()
-        peers["SciPy"] = Contender(lambda: [(m[rows].nnz, y[rows]) for rows in sampler])
+        m, y, listed = tse.to_scipy(x), labels.numpy(), [rows.numpy() for rows in sampler]
+        peers["SciPy"] = Contender(lambda: [(m[rows].nnz, y[rows]) for rows in listed])
     ours = Contender(lambda: [(len(rows.values), y) for rows, y in loader])
     return Workload(ours, peers, lambda result: [torch.tensor([nse for nse, _ in result])])
