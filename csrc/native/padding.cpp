@@ -3,12 +3,12 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/view_as_real.h>
-#include <ATen/ops/zeros.h>
 
 #include "common/value_rows.h"
 #include "native/entries.h"
+#include "ops/allocator.h"
 #include "ops/device.h"
-#include "ops/pattern.h"
+#include "ops/operands.h"
 
 namespace sparse_ext {
 namespace {
@@ -18,48 +18,51 @@ constexpr int64_t kEntriesForAThread = 1 << 15;
 // The values as integers of the same bits, which works for every dtype.
 class ValueBits {
  public:
-  explicit ValueBits(const Tensor& values) {
-    const Tensor plain = contiguous(values.tensor_data().resolve_conj().resolve_neg());
-    const Tensor real = plain.is_complex() ? at::view_as_real(plain) : plain;
-    const int64_t bytes = real.element_size();
-    const ScalarType dtype = real.scalar_type();
+  explicit ValueBits(const Tensor& values) : values_(resolved(values).contiguous()) {
+    const ScalarType dtype = c10::toRealValueType(values.scalar_type());
     const bool has_minus_zero = dtype == at::kDouble || dtype == at::kFloat || dtype == at::kHalf ||
                                 dtype == at::kBFloat16 || dtype == at::kFloat8_e4m3fn ||
                                 dtype == at::kFloat8_e5m2;
-    mark_ = has_minus_zero ? INT64_MIN >> (64 - 8 * bytes) : 0;
-    all_ = real.view(bytes == 8   ? at::kLong
-                     : bytes == 4 ? at::kInt
-                     : bytes == 2 ? at::kShort
-                                  : at::kChar);
+    bytes_ = static_cast<int64_t>(c10::elementSize(dtype));
+    mark_ = has_minus_zero ? INT64_MIN >> (64 - 8 * bytes_) : 0;
   }
 
   bool can_be_marked() const { return mark_ != 0; }
   int64_t mark() const { return mark_; }
   // The first number of each entry.
-  Tensor firsts() const { return all_.as_strided({all_.size(0)}, {all_.stride(0)}); }
+  Tensor firsts() const { return rows().select(1, 0); }
   Tensor are_marked() const { return firsts().eq(mark_); }
+  Tensor are_zero() const { return rows().bitwise_and(~mark_).eq(0).all(1); }
 
-  Tensor are_zero() const {
-    return all_.bitwise_and(~mark_).eq(0).reshape({all_.size(0), -1}).all(1);
-  }
-
-  // On the CPU, for contiguous values. Calls f(numbers, how many each entry has, the mark).
+  // On the CPU. Calls f(numbers, how many each entry has, the mark).
   template <class F>
   void with_numbers(const F& f) const {
     const auto call = [&](auto word) {
       using Word = decltype(word);
-      f(data_of<Word>(all_), all_.numel() / all_.size(0), static_cast<Word>(mark_));
+      const auto each = static_cast<int64_t>(values_.nbytes()) / bytes_ / values_.size(0);
+      f(data_of<Word>(values_), each, static_cast<Word>(mark_));
     };
-    const int64_t bytes = all_.element_size();
-    bytes == 8   ? call(uint64_t{})
-    : bytes == 4 ? call(uint32_t{})
-    : bytes == 2 ? call(uint16_t{})
-                 : call(uint8_t{});
+    bytes_ == 8   ? call(uint64_t{})
+    : bytes_ == 4 ? call(uint32_t{})
+    : bytes_ == 2 ? call(uint16_t{})
+                  : call(uint8_t{});
   }
 
  private:
+  Tensor rows() const {
+    const Tensor plain = values_.tensor_data();
+    const Tensor real = plain.is_complex() ? at::view_as_real(plain) : plain;
+    return real
+        .view(bytes_ == 8   ? at::kLong
+              : bytes_ == 4 ? at::kInt
+              : bytes_ == 2 ? at::kShort
+                            : at::kChar)
+        .view({values_.size(0), -1});
+  }
+
+  Tensor values_;
+  int64_t bytes_;  // Of a real number.
   int64_t mark_;
-  Tensor all_;
 };
 
 // Whether each entry is in its matrix's leading run, in O(NSE).
@@ -132,7 +135,8 @@ LeadingZeros scan_leading_runs(const Sparse& input, const ValueBits& bits,
     if (runs.empty()) {
       return;
     }
-    found.flags = at::zeros({input.values.size(0)}, at::dtype(at::kBool).device(at::kCPU));
+    found.flags = empty_on_cpu({input.values.size(0)}, at::kBool);
+    std::memset(found.flags.mutable_data_ptr(), 0, found.flags.nbytes());
     const auto flag = [&, flags = data_of<uint8_t>(found.flags),
                        may = data_of<uint8_t>(allowed)](Range run) {
       int64_t zeros = 0;
@@ -179,24 +183,21 @@ struct Evidence {
   Tensor marks_are_whole;  // There are some, and no -0 elsewhere.
 };
 
-Evidence evidence_on_host(const Sparse& input, const ValueBits& bits, const Tensor& allowed) {
+Evidence evidence_on_host(const Sparse& input, const ValueBits& bits) {
   const int64_t nse = input.values.size(0);
-  const LeadingZeros found = scan_leading_runs(input, bits, allowed);
+  const LeadingZeros found = scan_leading_runs(input, bits);
   if (found.zeros == 0) {
     return {};
   }
   const auto as_tensor = [&](bool truth) { return found.flags.new_full({}, truth); };
-  const bool are_whole = !allowed.defined() && bits.can_be_marked() && found.flagged > 0 &&
-                         count_marks(bits, nse) == found.flagged;
+  const bool are_whole =
+      bits.can_be_marked() && found.flagged > 0 && count_marks(bits, nse) == found.flagged;
   return {found.flagged > 0 ? found.flags : Tensor(), nse - found.flagged, as_tensor(true),
           as_tensor(are_whole)};
 }
 
-Evidence evidence_on_device(const Sparse& input, const ValueBits& bits, const Tensor& allowed) {
+Evidence evidence_on_device(const Sparse& input, const ValueBits& bits) {
   const Tensor zeros = in_leading_runs(input) & bits.are_zero();
-  if (allowed.defined()) {
-    return {.flags = allowed & zeros, .has_zeros = zeros.any()};
-  }
   const Tensor minus_zeros = bits.are_marked();
   const Tensor marks = minus_zeros & zeros;
   return {marks, std::nullopt, zeros.any(), marks.any() & minus_zeros.eq(marks).all()};
@@ -215,8 +216,16 @@ Padding find_padding(const Sparse& input, Origin origin, const Padding& known) {
   const at::NoGradGuard constants;
   const ValueBits bits(input.values);
   const bool is_on_host = !is_asynchronous(input.values.device());
-  const Evidence seen = (is_on_host ? evidence_on_host : evidence_on_device)(
-      input, bits, origin == Origin::Ours ? known.flags : Tensor());
+  if (origin == Origin::Ours) {  // A write that no counter sees may have made data of padding.
+    if (!is_on_host) {
+      return {known.flags & bits.are_zero(), known.entries, known.doubt};
+    }
+    const LeadingZeros found = scan_leading_runs(input, bits, known.flags);
+    return {found.flagged > 0 ? found.flags : Tensor(), input.values.size(0) - found.flagged,
+            known.doubt};
+  }
+  const Evidence seen =
+      is_on_host ? evidence_on_host(input, bits) : evidence_on_device(input, bits);
   if (!seen.has_zeros.defined()) {
     return {.doubt = known.doubt};
   }
@@ -227,9 +236,6 @@ Padding find_padding(const Sparse& input, Origin origin, const Padding& known) {
   const auto in_doubt = [&](const Tensor& doubt) {
     return Padding{.doubt = is_false(doubt) ? Tensor() : doubt};
   };
-  if (origin == Origin::Ours) {  // A write that no counter sees may have made data of padding.
-    return {seen.flags, is_on_host ? seen.entries : known.entries, known.doubt};
-  }
   const bool is_one_matrix = origin == Origin::Other && input.format.batch_dim() == 0;
   if (!bits.can_be_marked()) {
     return is_one_matrix ? Padding{} : in_doubt(seen.has_zeros);

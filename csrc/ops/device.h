@@ -94,7 +94,8 @@ class Device {
 // A tensor's one element. The host waits for it.
 template <class T>
 T number_on_host(const Tensor& tensor) {
-  const Tensor number = tensor.to(c10::CppTypeToScalarType<T>::value);
+  constexpr ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
+  const Tensor number = tensor.scalar_type() == kDtype ? tensor : tensor.to(kDtype);
   return *Device("conversion", number).read_on_host(number).template const_data_ptr<T>();
 }
 
