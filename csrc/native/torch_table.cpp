@@ -1,5 +1,8 @@
 // The ATen operators that extend_torch() teaches. The sets of kinds say where stock torch gives the
 // right result, and then the right gradient too.
+#include <ATen/ops/gt.h>
+#include <ATen/ops/logical_or.h>
+#include <ATen/ops/ne.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include "native/torch_spelling.h"
@@ -48,6 +51,18 @@ bool is_quick_to_coo(const AtenCall& call) {
 bool may_be_padded(const AtenCall& call) {
   return is_sparse(call.self()) && !call.self().is_sparse() && call.self().dim() > 2 &&
          !internals::has_derivative(call.self());
+}
+
+// torch's gradient of relu pairs the values by their place, whatever the layouts.
+bool has_two_layouts(const AtenCall& call) {
+  return call.self().layout() != call.tensor(1).layout();
+}
+
+c10::IValue gradient_of_relu(const AtenCall& call) {
+  const Tensor &gradient = call.self(), &result = call.tensor(1);
+  const Tensor passes = at::logical_or(at::gt(result, call.scalar(2)), at::ne(result, result));
+  return as::replaced(is_sparse(gradient) ? gradient : sparse_ext::mul(passes, gradient), passes,
+                      true, at::scalar_tensor(0, gradient.scalar_type()));
 }
 
 // torch's sum of two batches can crash.
@@ -194,8 +209,9 @@ std::vector<AtenRow> aten_rows() {
     {{"mul.Tensor"}, SPARSE_IS(sparse_ext::mul(a.self(), a.tensor(1))), kUnpadded, kUnpadded},
     {{"div.Tensor"}, SPARSE_IS(as::divided(a.self(), a.tensor(1))), kCoo, kCoo},
     {{"neg", "sign", "sgn", "conj_physical", "ceil", "floor", "round", "trunc"}, SPARSE_IS(as::elementwise(a)),
-     kUnpadded, kUnbatched, may_be_padded},
-    {{"abs", "relu"}, SPARSE_IS(as::elementwise(a)), kUnpadded, kCoo | kCsr, may_be_padded},
+     kUnpadded, kUnbatched | kCsrBatch, may_be_padded},
+    {{"abs", "relu"}, SPARSE_IS(as::elementwise(a)), kUnpadded, kCoo | kCsr | kCsrBatch, may_be_padded},
+    {{"threshold_backward"}, gradient_of_relu, kUnpadded, kUnpadded, has_two_layouts},
     {{"asin", "asinh", "atan", "atanh", "erf", "erfinv", "expm1", "log1p", "nan_to_num", "sin", "sinh", "sqrt", "tan", "tanh"},
      SPARSE_IS(as::elementwise(a)), kUnpadded, kNoKind, may_be_padded},
     {{"pow.Tensor_Scalar"}, SPARSE_IS(as::elementwise(a)), kCoo, kCoo},

@@ -102,6 +102,17 @@ def test_what_would_fill_the_tensor_is_refused(extended, function):
         function(torch.tensor(UNEVEN).to_sparse_csr())
 
 
+@pytest.mark.parametrize("function", [torch.relu, torch.abs, torch.neg, torch.ceil])
+@pytest.mark.parametrize("then", [lambda s: (s @ torch.ones(3, 2)).sum(), torch.sum])
+def test_torchs_own_functions_of_a_batch_take_our_gradients(extended, function, then):
+    x = torch.tensor([[1.5, 0, -2], [0, -3, 4]])
+    dense = torch.stack([x, -x]).requires_grad_()
+    s = dense.detach().to_sparse_csr().requires_grad_()
+    then(function(s)).backward()
+    then(function(dense)).backward()
+    assert_close(s.grad.to_dense()[dense != 0], dense.grad[dense != 0])
+
+
 def test_torchs_topk_names_ours(extended):
     s = torch.tensor(UNEVEN).to_sparse_csr()
     for each in (s, tse.to_ragged(s)):
