@@ -28,7 +28,7 @@ SPARSE_HD int64_t count_few_bits(uint64_t bits) {
   if constexpr (kVectorBytes > 16) {
     return __builtin_popcountll(bits);
   } else {
-    return (bits * 0x08040201 >> 3 & 0x11111111) * 0x11111111 >> 28 & 15;
+    return static_cast<int64_t>((bits * 0x08040201 >> 3 & 0x11111111) * 0x11111111 >> 28 & 15);
   }
 }
 
