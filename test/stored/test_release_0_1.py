@@ -3,6 +3,7 @@
 Never make the files of data/release_0_1 again: they stand for the ones that users have.
 """
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -53,6 +54,8 @@ def test_a_state_dict_resumes_training():
 
 
 def test_numpy_integers_in_a_saved_shape():
+    with torch.serialization.safe_globals([np.dtype, type(np.dtype(np.int64))]):
+        pass  # As transformers' Trainer does, which takes them off the list again.
     saved = torch.load(FOLDER / "numpy_sizes.pt", weights_only=True)
     layer = saved["module"]
     for r in (saved["ragged"], layer.weight()):

@@ -10,4 +10,6 @@ if numpy is not None:
     scalar = numpy.int64(0).__reduce__()[0]
     names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     dtypes = {type(numpy.dtype(code)) for code in numpy.typecodes["AllInteger"]}
-    torch.serialization.add_safe_globals([*names, numpy.dtype, *dtypes])
+    # As pairs, which outlast another library's `with safe_globals([numpy.dtype])`.
+    names += [(kind, f"{kind.__module__}.{kind.__name__}") for kind in (numpy.dtype, *dtypes)]
+    torch.serialization.add_safe_globals([*names])
