@@ -65,6 +65,11 @@ class ValueBits {
   int64_t mark_;
 };
 
+// Of a torch tensor that has entries.
+int64_t nse_of_each(const Sparse& input) {
+  return input.values.size(0) / concrete(input.format.matrices());
+}
+
 // Whether each entry is in its matrix's leading run, in O(NSE).
 Tensor in_leading_runs(const Sparse& input) {
   const SymFormat& format = input.format;
@@ -72,8 +77,8 @@ Tensor in_leading_runs(const Sparse& input) {
   if (format.is_column_major()) {
     std::swap(strides.back(), strides[format.batch_dim()]);
   }
-  const Tensor positions = entry_positions(input, strides).view({-1, *input.largest});
-  return positions.eq(multiples_of(1, *input.largest, positions)).flatten();
+  const Tensor positions = entry_positions(input, strides).view({-1, nse_of_each(input)});
+  return positions.eq(multiples_of(1, nse_of_each(input), positions)).flatten();
 }
 
 // On the CPU: how many entries a matrix's leading run has. Any indices are safe.
@@ -81,12 +86,13 @@ int64_t length_of_leading_run(const Sparse& input, IndexArray offsets, IndexArra
                               int64_t matrix) {
   const int64_t lines = concrete(input.format.lines());
   const int64_t width = concrete(input.format.width());
-  const int64_t first = matrix * *input.largest;
+  const int64_t nse = nse_of_each(input);
+  const int64_t first = matrix * nse;
   int64_t length = 0;
   for (int64_t line = matrix * lines; line < (matrix + 1) * lines; ++line) {
     // The indices rise, so those that equal their place come first.
     int64_t low = 0;
-    int64_t high = std::min({offsets[line + 1] - first - length, *input.largest - length, width});
+    int64_t high = std::min({offsets[line + 1] - first - length, nse - length, width});
     while (low < high) {
       const int64_t middle = (low + high) / 2;
       plain[first + length + middle] == middle ? low = middle + 1 : high = middle;
@@ -112,7 +118,7 @@ struct LeadingZeros {
 LeadingZeros scan_leading_runs(const Sparse& input, const ValueBits& bits,
                                const Tensor& allowed = {}) {
   const std::array arrays{contiguous(input.indices[0]), contiguous(input.indices[1])};
-  const int64_t nse = *input.largest;
+  const int64_t nse = nse_of_each(input);
   LeadingZeros found;
   std::mutex mutex;
   bits.with_numbers([&]<class Word>(const Word* numbers, int64_t each, Word mark) {
