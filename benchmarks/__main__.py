@@ -16,6 +16,7 @@ from .rows import (  # noqa: F401
     gpu_layers,
     gpu_products,
     layers,
+    linalg,
     models,
     products,
     solvers,

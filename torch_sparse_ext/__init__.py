@@ -1,6 +1,6 @@
 """Reshape, batch, multiply and train sparse tensors whose matrices differ in size."""
 
-from . import _migrations, nn  # noqa: F401
+from . import _migrations, linalg, nn  # noqa: F401
 from ._core import fakes as _fakes  # noqa: F401
 from ._core.library import build_info
 from ._functional.arithmetic import add, mul
@@ -53,6 +53,7 @@ __all__ = [
     "from_scipy",
     "from_triplets",
     "index_select",
+    "linalg",
     "masked_matmul",
     "matmul",
     "mean",

@@ -30,5 +30,9 @@ class OperatorName {
 
 }  // namespace sparse_ext
 
+// For a matrix that cannot be solved with: torch.linalg.LinAlgError.
+#define SPARSE_CHECK_LINALG(condition, ...)                                                  \
+  TORCH_CHECK_LINALG(condition, "sparse_ext::", ::sparse_ext::OperatorName::current(), ": ", \
+                     __VA_ARGS__)
 #define SPARSE_CHECK(condition, ...) \
   TORCH_CHECK(condition, "sparse_ext::", ::sparse_ext::OperatorName::current(), ": ", __VA_ARGS__)

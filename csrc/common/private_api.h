@@ -121,6 +121,15 @@ Tensor alias(const Tensor& data, const Tensor& owner);
 
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
+// Within a kernel, for calling code that is not ours.
+class AboveAutograd {
+  c10::impl::ForceDispatchKeyGuard guard_{
+      c10::impl::tls_local_dispatch_key_set().included_ |
+          c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView),
+      c10::impl::tls_local_dispatch_key_set().excluded_ -
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
 struct Saved {
   std::vector<Tensor> tensors;
   std::vector<Tensor> indices;

@@ -139,6 +139,8 @@ struct OptionalKernels {
   void (*add_at)(Stream, const GroupSums&, IndexArray index);
 };
 
+struct SolverKernels;  // In core/solver_kernels.h.
+
 struct Kernels {
   PatternKernels patterns;
   PackingKernels packing;
@@ -149,6 +151,7 @@ struct Kernels {
   EntryKernels entries;
   SparseProductKernels sparse_products;
   AttentionKernels attention;
+  const SolverKernels* solvers;
   OptionalKernels optional;
 };
 

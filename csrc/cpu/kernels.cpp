@@ -37,6 +37,7 @@ const Kernels& kernels() {
                                                  .winners_to_rows = winners_to_rows,
                                                  .winners_to_dense = winners_to_dense},
                              .attention = attention_kernels(),
+                             .solvers = &solver_kernels(),
                              .optional = {.inclusive_scan = inclusive_scan,
                                           .sort = sort,
                                           .sort_values = sort_values,

@@ -18,6 +18,7 @@ ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
 EntryKernels entry_kernels();
 AttentionKernels attention_kernels();
+const SolverKernels& solver_kernels();
 
 // For a product to call on the lines that it is about to read. It also checks the last offset.
 void check_lines(const Compressed& pattern, Range lines, Check check);

@@ -44,6 +44,7 @@ const Kernels& kernels() {
                                                  .winners_to_rows = winners_to_rows,
                                                  .winners_to_dense = nullptr},
                              .attention = attention_kernels(),
+                             .solvers = &solver_kernels(),
                              .optional = {}};
   return table;
 }

@@ -13,6 +13,7 @@ ValueKernels value_kernels();
 ConversionKernels conversion_kernels();
 EntryKernels entry_kernels();
 AttentionKernels attention_kernels();
+const SolverKernels& solver_kernels();
 
 // Blocks from this size on go through shared-memory tiles.
 inline bool uses_tiles(int64_t block_rows, int64_t block_columns) {

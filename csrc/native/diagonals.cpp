@@ -26,6 +26,8 @@ SymInt within_matrix(int64_t offset, const SymFormat& format) {
   return SymInt(std::clamp(offset, -kFar, kFar)).min(format.columns()).max(-format.rows());
 }
 
+}  // namespace
+
 Sparse diagonal_matrices(const Tensor& v, int64_t offset) {
   check_strided("v", v);
   SPARSE_CHECK(v.dim() > 0, "expected v with at least one dimension, got a scalar");
@@ -50,8 +52,6 @@ Sparse diagonal_matrices(const Tensor& v, int64_t offset) {
           format,
           length.maybe_as_int()};
 }
-
-}  // namespace
 
 Tensor diagonal_of(const Sparse& original, int64_t given_offset) {
   const Sparse input = with_sparse_matrices(original);

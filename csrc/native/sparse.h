@@ -137,6 +137,7 @@ Tensor are_all_close(Inputs inputs, const std::optional<Tensor>& strided, bool s
 Sparse concatenated(Inputs inputs, int64_t dim);
 // As by F.pad with zeros, which stay missing.
 Sparse with_margins(const Sparse& input, SymIntArrayRef margins);
+Sparse diagonal_matrices(const Tensor& v, int64_t offset);
 Tensor diagonal_of(const Sparse& input, int64_t offset);
 Sparse triangle_of(const Sparse& input, int64_t diagonal, bool is_lower);
 

@@ -47,6 +47,11 @@ bool is_quick_to_coo(const AtenCall& call) {
   return !is_sparse(call.self()) && is_quick_conversion(call);
 }
 
+Tensor log_of_determinant(const Tensor& matrices) {
+  const auto [sign, logarithm] = sparse_ext::slogdet(matrices);
+  return sign.log().add(logarithm);
+}
+
 // A copy of a padded batch has only its marks, which torch's own functions would erase.
 bool may_be_padded(const AtenCall& call) {
   return is_sparse(call.self()) && !call.self().is_sparse() && call.self().dim() > 2 &&
@@ -244,6 +249,11 @@ std::vector<AtenRow> aten_rows() {
     {{"trace"}, SPARSE_IS(a.self().dim() == 2 ? as::diagonal(a.self(), 0, 0, 1).sum() : refused("expected a matrix"))},
     {{"softmax.int", "_sparse_softmax.int"}, SPARSE_IS(sparse_ext::softmax(as::in_dtype_at(a, 2), a.integer(1))), kCoo, kCoo},
     {{"log_softmax.int", "_sparse_log_softmax.int"}, SPARSE_IS(sparse_ext::log_softmax(as::in_dtype_at(a, 2), a.integer(1))), kCoo, kCoo},
+    {{"linalg_solve"}, SPARSE_IS(a.flag(2) ? sparse_ext::solve(a.self(), a.tensor(1)) : refused("expected left=True; transpose A and b"))},
+    {{"linalg_solve_triangular"},
+     SPARSE_IS(a.flag(3) ? sparse_ext::solve_triangular(a.self(), a.tensor(1), a.flag(2), a.flag(4)) : refused("expected left=True; transpose A and b"))},
+    {{"linalg_slogdet", "slogdet"}, SPARSE_IS(sparse_ext::slogdet(a.self()))},
+    {{"logdet"}, SPARSE_IS(log_of_determinant(a.self()))},
     {{"topk"}, SPARSE_IS(refused("its result would be strided; use torch_sparse_ext.topk, which keeps each line's largest stored entries"))},
   };
   // clang-format on

@@ -189,6 +189,38 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
 // Which pairs, by their row-major positions, their dropout keeps.
 Tensor dropout_keep(const Tensor& positions, double dropout_p, const Tensor& seed);
 
+// Linear algebra on square CSR matrices. Strided operands are (*the format's batch, n, columns).
+// The analysis of a pattern is kept with `anchor`, which is any tensor of indices.
+//
+// The entries of each matrix's factor, in a tensor whose storage owns the factors. An operator that
+// is given one of other matrices, or a copy, factors again. `method` is a Factoring. With
+// `must_be_regular`, a matrix that cannot be solved with is an error.
+Tensor factor(const Tensor& values, TensorList indices, SymIntArrayRef format,
+              const OptionalTensor& anchor, int64_t method, bool must_be_regular);
+// (*batch, 2): each sign, and each logarithm in the same dtype.
+Tensor slogdet(const Tensor& values, TensorList indices, SymIntArrayRef format,
+               const Tensor& factors);
+// A^-H at the entries of A.
+Tensor inverse_at_entries(const Tensor& values, TensorList indices, SymIntArrayRef format,
+                          const Tensor& factors);
+// The `state` of a Preconditioning that needs one: Multigrid or IncompleteLu.
+std::vector<Tensor> prepare(const Tensor& values, TensorList indices, SymIntArrayRef format,
+                            int64_t preconditioning);
+// A^-1 b, or A^-H b. The enums are in common/solving.h.
+Tensor solve(const Tensor& values, TensorList indices, SymIntArrayRef format, const Tensor& b,
+             bool adjoint, int64_t method, int64_t preconditioning, TensorList state,
+             const OptionalTensor& x0, std::optional<double> rtol, std::optional<int64_t> max_iter);
+
+// For A v = lambda M v. `pencil` is (nse, 2), with A and M on one pattern that has the diagonal.
+// The result is (*batch, 1 + n, k): a row of eigenvalues, and then the vectors.
+Tensor eigenpairs(const Tensor& pencil, TensorList indices, SymIntArrayRef format,
+                  const OptionalTensor& anchor, int64_t k, bool largest);
+// Column j of the result is the y that is M-orthogonal to all the pairs' vectors, and for which
+// (A - lambda_j M) y - b_j lies in the span of M times them.
+Tensor solve_deflated(const Tensor& pencil, TensorList indices, SymIntArrayRef format,
+                      const OptionalTensor& anchor, const Tensor& pairs, const Tensor& b,
+                      bool largest);
+
 }  // namespace sparse_ext::ops
 
 namespace sparse_ext {
@@ -269,6 +301,19 @@ inline at::Tensor offs_in(at::TensorList indices) {
                 " SymInt width) -> Tensor") \
   X(attention, "(" SPARSE_ATTENTION ") -> (Tensor out, Tensor log_sums)") \
   X(attention_backward, "(Tensor grad, Tensor out, Tensor log_sums, " SPARSE_ATTENTION \
-                        ", int wanted) -> (Tensor, Tensor, Tensor, Tensor)") \
-  X(dropout_keep, "(Tensor positions, float dropout_p, Tensor seed) -> Tensor")
+                        ", int wanted, float softcap=0.0, Tensor? grad_of_log_sums=None)" \
+                        " -> (Tensor, Tensor, Tensor, Tensor)") \
+  X(dropout_keep, "(Tensor positions, float dropout_p, Tensor seed) -> Tensor") \
+  X(factor, "(Tensor values, " SPARSE_PATTERN ", Tensor? anchor, int method," \
+            " bool must_be_regular) -> Tensor") \
+  X(slogdet, "(Tensor values, " SPARSE_PATTERN ", Tensor factors) -> Tensor") \
+  X(inverse_at_entries, "(Tensor values, " SPARSE_PATTERN ", Tensor factors) -> Tensor") \
+  X(prepare, "(Tensor values, " SPARSE_PATTERN ", int preconditioning) -> Tensor[]") \
+  X(solve, "(Tensor values, " SPARSE_PATTERN ", Tensor b, bool adjoint, int method," \
+           " int preconditioning, Tensor[] state, Tensor? x0, float? rtol, int? max_iter)" \
+           " -> Tensor") \
+  X(eigenpairs, "(Tensor pencil, " SPARSE_PATTERN ", Tensor? anchor, int k, bool largest)" \
+                " -> Tensor") \
+  X(solve_deflated, "(Tensor pencil, " SPARSE_PATTERN ", Tensor? anchor, Tensor pairs, Tensor b," \
+                    " bool largest) -> Tensor")
 // clang-format on

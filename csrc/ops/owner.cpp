@@ -69,6 +69,24 @@ void PatternOwner::adopt(at::TensorList given, Origin origin) {
   }
 }
 
+std::shared_ptr<const Analyses> PatternOwner::analyses_of(const Tensor& index) {
+  const auto owner = std::dynamic_pointer_cast<PatternOwner>(internals::attachment_of(index));
+  if (owner == nullptr) {
+    return nullptr;
+  }
+  const std::lock_guard lock(owner->mutex_);
+  return owner->analyses_;
+}
+
+void PatternOwner::keep_analyses(const Tensor& index, std::shared_ptr<const Analyses> analyses) {
+  const auto owner = std::dynamic_pointer_cast<PatternOwner>(internals::attachment_of(
+      index, [] { return std::make_shared<PatternOwner>(at::TensorList()); }));
+  if (owner != nullptr) {
+    const std::lock_guard lock(owner->mutex_);
+    owner->analyses_ = std::move(analyses);
+  }
+}
+
 PatternOwner::Visit::Visit(const Device& device, at::TensorList indices) {
   // A CUDA graph is replayed on new contents of the same memory.
   if (!device.is_capturing()) {

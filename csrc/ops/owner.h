@@ -22,6 +22,8 @@ struct Regrouped {
   std::shared_ptr<ProductCache> cache;  // If it is kept.
 };
 
+struct Analyses;
+
 class PatternOwner final : public internals::Attachment {
  public:
   enum class Origin {
@@ -36,6 +38,11 @@ class PatternOwner final : public internals::Attachment {
   // without moving them, so on such a device that trust is not given under capture, and it ends
   // with a change in place, which a graph may have recorded.
   static void adopt(at::TensorList indices, Origin origin);
+
+  // The analyses of direct solvers. They check the pattern themselves, so the indices may be of any
+  // layout, and may have changed.
+  static std::shared_ptr<const Analyses> analyses_of(const Tensor& index);
+  static void keep_analyses(const Tensor& index, std::shared_ptr<const Analyses>);
 
   // What one operator call may know and keep. With no owner that is nothing.
   class Visit {
@@ -101,6 +108,7 @@ class PatternOwner final : public internals::Attachment {
   std::optional<int64_t> valid_width_;
   std::vector<Kept> kept_;
   std::shared_ptr<ProductCache> cache_;
+  std::shared_ptr<const Analyses> analyses_;
 };
 
 }  // namespace sparse_ext

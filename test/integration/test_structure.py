@@ -14,7 +14,17 @@ from torch_sparse_ext._ragged.methods import Methods
 
 PACKAGE = Path(tse.__file__).parent
 # A folder may import those before it. The root, "", gathers the public names.
-FLOORS = ["_internals", "_core", "_ragged", "_functional", "_migrations", "nn", "", "huggingface"]
+FLOORS = [
+    "_internals",
+    "_core",
+    "_ragged",
+    "_functional",
+    "_migrations",
+    "linalg",
+    "nn",
+    "",
+    "huggingface",
+]
 
 
 def module_of(path):
@@ -59,7 +69,12 @@ def test_the_table_of_methods_is_filled():
     assert [name for name in Methods.__annotations__ if name not in vars(tse.RaggedSparse)] == []
 
 
-PUBLIC = [getattr(home, name) for home in (tse, tse.nn) for name in home.__all__ if name != "nn"]
+PUBLIC = [
+    getattr(home, name)
+    for home in (tse, tse.linalg, tse.nn)
+    for name in home.__all__
+    if name not in FLOORS
+]
 
 
 @pytest.mark.parametrize("function", [*PUBLIC, tse.sum], ids=lambda each: each.__name__)

@@ -350,3 +350,44 @@ def _like_first(values: Tensor, *others: Tensor) -> Tensor:
 
 for _name in ("_row_softmax", "_row_softmax_backward", "_row_sum"):
     torch.library.register_fake(f"sparse_ext::{_name}", _like_first)
+
+
+@_fake
+def _factor(values: Tensor, indices: Indices, format: Code, *options: Any) -> Tensor:
+    return _map(values, Format.decode(format).batch_shape)
+
+
+@_fake
+def _slogdet(values: Tensor, indices: Indices, format: Code, factors: Tensor) -> Tensor:
+    return values.new_empty((*Format.decode(format).batch_shape, 2))
+
+
+@_fake
+def _inverse_at_entries(values: Tensor, indices: Indices, format: Code, factors: Tensor) -> Tensor:
+    return values.new_empty(values.shape)
+
+
+@_fake
+def _solve(values: Tensor, indices: Indices, format: Code, b: Tensor, *options: Any) -> Tensor:
+    return b.new_empty(b.shape)
+
+
+@_fake
+def _eigenpairs(
+    pencil: Tensor, indices: Indices, format: Code, anchor: Tensor | None, k: int, largest: bool
+) -> Tensor:
+    *batch, size, _ = Format.decode(format).shape
+    return pencil.new_empty((*batch, 1 + size, k))
+
+
+@_fake
+def _solve_deflated(
+    pencil: Tensor,
+    indices: Indices,
+    format: Code,
+    anchor: Tensor | None,
+    pairs: Tensor,
+    b: Tensor,
+    largest: bool,
+) -> Tensor:
+    return b.new_empty(b.shape)

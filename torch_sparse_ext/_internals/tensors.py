@@ -66,16 +66,26 @@ def has_data(tensor: Tensor) -> bool:
     )
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Without the wrappers of torch.func."""
+    while not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    ):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def require_all(flags: Tensor, message: str) -> None:
     """A check that can be traced, and for which the host does not wait."""
-    while not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(
-        flags
-    ):
-        flags = torch._C._functorch.get_unwrapped(flags)
-    torch._assert_async(flags.all(), message)
+    torch._assert_async(unwrapped(flags).all(), message)
 
 
 def require_equal(a: Tensor, b: Tensor, message: str) -> None:
     if a.shape != b.shape:
         raise RuntimeError(message)
     require_all(a == b.to(a.device), message)
+
+
+def map_tensors(kind: type, function: Any, nested: Any) -> Any:
+    """`nested` with `function` applied to each tensor of that kind."""
+    return torch.utils._pytree.tree_map_only(kind, function, nested)

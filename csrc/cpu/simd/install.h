@@ -7,6 +7,7 @@
 #include "cpu/simd/copy.h"
 #include "cpu/simd/dots.h"
 #include "cpu/simd/extremes.h"
+#include "cpu/simd/fronts.h"
 #include "cpu/simd/indices.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/rows.h"
@@ -64,6 +65,7 @@ inline void install(Routines& routines, const char* name) {
   routines.panel_vectors = kPanelVectors;
   routines.multiply_run = multiply_run;
   install_arithmetic<float, double, c10::Half, c10::BFloat16>(routines);
+  install_fronts<float, double>(routines);
 }
 
 }  // namespace

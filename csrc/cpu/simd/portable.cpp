@@ -9,6 +9,7 @@ void install_portable(Routines& routines) {
   install(routines, "portable");
   install_arithmetic<Complex<float>, Complex<double>, uint8_t, uint16_t, uint32_t, uint64_t>(
       routines);
+  install_fronts<Complex<float>, Complex<double>>(routines);
 }
 
 }  // namespace sparse_ext::cpu::simd

@@ -11,6 +11,8 @@
 #include <numeric>
 #include <utility>
 
+#include "core/attention.h"
+#include "core/numbers.h"
 #include "cpu/simd/routines.h"
 
 #ifdef __x86_64__

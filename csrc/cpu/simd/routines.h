@@ -221,6 +221,38 @@ struct ScoreTile {
   bool is_by_queries;
 };
 
+// out -= a @ b, or out = -(a @ b). Columns of `out` and `a` are contiguous.
+template <class T>
+struct FrontProduct {
+  T* out;
+  int64_t out_stride;
+  const T* a;
+  int64_t a_stride;
+  Tile<const T> b;
+  bool conjugates_b;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool overwrites;
+  bool is_lower;  // Whether anything may be left above the diagonal.
+};
+
+constexpr int kNarrowTriangle = 4;
+
+// The pieces of a sparse factorization that are too small for BLAS. Matrices are column-major.
+template <class T>
+struct FrontLoops {
+  void (*subtract_product)(const FrontProduct<T>&);
+  // x = x @ U^-1 for up to kNarrowTriangle columns. U is row-major with that stride, and has the
+  // reciprocals on its diagonal.
+  void (*divide_columns)(T* x, int64_t stride, int64_t rows, int64_t columns, const T* upper);
+  // y -= a @ x, and y -= a^T @ x.
+  void (*subtract_columns)(const T* a, int64_t stride, int64_t rows, int64_t columns, const T* x,
+                           T* y);
+  void (*subtract_dots)(const T* a, int64_t stride, int64_t rows, int64_t columns, const T* x,
+                        T* y);
+};
+
 template <class Stored>
 struct Arithmetic {
   using T = Accumulator<Stored>;
@@ -291,6 +323,9 @@ struct Routines {
              Arithmetic<c10::BFloat16>, Arithmetic<Complex<float>>, Arithmetic<Complex<double>>,
              Arithmetic<uint8_t>, Arithmetic<uint16_t>, Arithmetic<uint32_t>, Arithmetic<uint64_t>>
       arithmetic;
+  std::tuple<FrontLoops<float>, FrontLoops<double>, FrontLoops<Complex<float>>,
+             FrontLoops<Complex<double>>>
+      fronts;
 };
 
 // Each overwrites the routines that it has. The portable set has them all.
@@ -304,6 +339,12 @@ const Routines& routines();
 template <class Stored>
 const Arithmetic<Stored>& arithmetic() {
   return std::get<Arithmetic<Stored>>(routines().arithmetic);
+}
+
+template <class T>
+const FrontLoops<T>& front_loops() {
+  static const FrontLoops<T>& loops = std::get<FrontLoops<T>>(routines().fronts);
+  return loops;
 }
 
 }  // namespace sparse_ext::cpu::simd

@@ -178,6 +178,18 @@ struct AllLanes {
   SPARSE_HD void store(T* to, Vec<T> v) const { simd::store(to, v); }
 };
 
+// Calls f(first, lanes) for each vector of an array.
+template <class T, class F>
+SPARSE_HD void for_each_vector_of(int64_t count, const F& f) {
+  int64_t first = 0;
+  for (; first + kLanes<T> <= count; first += kLanes<T>) {
+    f(first, AllLanes<T>{});
+  }
+  if (kLanes < T >> 1 && first < count) {
+    f(first, FirstLanes<T>(count - first));
+  }
+}
+
 // Lane i of the result is lane kPick(i) of a followed by b.
 template <int (*kPick)(int), class V, int... kLane>
 SPARSE_HD V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {

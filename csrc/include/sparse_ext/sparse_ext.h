@@ -6,7 +6,9 @@
 
 #include <optional>
 #include <string_view>
+#include <tuple>
 #include <utility>
+#include <vector>
 
 #pragma GCC visibility push(default)
 namespace sparse_ext {
@@ -73,6 +75,35 @@ at::Tensor diagonal(const at::Tensor& s, int64_t offset = 0);
 at::Tensor tril(const at::Tensor& s, int64_t diagonal = 0);
 at::Tensor triu(const at::Tensor& s, int64_t diagonal = 0);
 at::Tensor diag(const at::Tensor& v, int64_t offset = 0);  // CSR.
+
+// `factors` is the result of cholesky or lu for the same `a`: the entries of each matrix's factor,
+// in a tensor whose storage owns the factors. With any other tensor, `a` is factored again.
+at::Tensor solve(const at::Tensor& a, const at::Tensor& b,
+                 const std::optional<at::Tensor>& factors = std::nullopt);
+at::Tensor cholesky(const at::Tensor& a);
+at::Tensor lu(const at::Tensor& a);
+std::tuple<at::Tensor, at::Tensor> slogdet(const at::Tensor& a,
+                                           const std::optional<at::Tensor>& factors = std::nullopt);
+at::Tensor solve_triangular(const at::Tensor& a, const at::Tensor& b, bool upper,
+                            bool unitriangular = false);
+// `preconditioner` is "jacobi", "none", "amg" or "ilu". The last two are made of `a`, unless
+// `state` has the result of the function of that name.
+at::Tensor cg(const at::Tensor& a, const at::Tensor& b, std::optional<double> rtol = std::nullopt,
+              std::optional<int64_t> max_iter = std::nullopt,
+              const std::optional<at::Tensor>& x0 = std::nullopt,
+              std::string_view preconditioner = "jacobi",
+              const std::optional<std::vector<at::Tensor>>& state = std::nullopt);
+at::Tensor gmres(const at::Tensor& a, const at::Tensor& b,
+                 std::optional<double> rtol = std::nullopt,
+                 std::optional<int64_t> max_iter = std::nullopt,
+                 const std::optional<at::Tensor>& x0 = std::nullopt,
+                 std::string_view preconditioner = "jacobi",
+                 const std::optional<std::vector<at::Tensor>>& state = std::nullopt);
+std::vector<at::Tensor> amg(const at::Tensor& a);
+std::vector<at::Tensor> ilu(const at::Tensor& a);
+std::tuple<at::Tensor, at::Tensor> eigsh(const at::Tensor& a, int64_t k,
+                                         const std::optional<at::Tensor>& m = std::nullopt,
+                                         bool largest = false);
 
 // While any of these is alive and not removed, torch's own operators take sparse tensors of every
 // layout, in the whole process. Like any change to the dispatcher, making the first and removing

@@ -175,6 +175,7 @@ void add_reals(InstructionSet& set) {
   set["mul" + type] = set["mul.rn" + type] = each([](T a, T b) { return a * b; });
   set["div.rn" + type] = each([](T a, T b) { return a / b; });
   set["rcp.rn" + type] = each([](T a) { return 1 / a; });
+  set["sqrt.rn" + type] = each([](T a) { return std::sqrt(a); });
   set["fma.rn" + type] = each([](T a, T b, T c) { return std::fma(a, b, c); });
   set["neg" + type] = each([](T a) { return -a; });
   set["abs" + type] = each([](T a) { return std::abs(a); });

@@ -113,6 +113,7 @@ void add_memory(InstructionSet& set) {
   add_atomic<uint32_t>(set, ".max.u32", [](auto a, auto b) { return std::max(a, b); });
   add_atomic<uint64_t>(set, ".add.u64", [](auto a, auto b) { return a + b; });
   add_atomic<uint64_t>(set, ".max.u64", [](auto a, auto b) { return std::max(a, b); });
+  add_atomic<uint32_t>(set, ".exch.b32", [](auto, auto b) { return b; });
   add_atomic<uint64_t>(set, ".exch.b64", [](auto, auto b) { return b; });
 
   set["cp.async.cg.shared.global"] = set["cp.async.ca.shared.global"] = {copy_async};

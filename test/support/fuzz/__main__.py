@@ -7,8 +7,10 @@ import warnings
 
 import torch
 
-from . import components, layers, public
+from . import components, layers, public, solvers
 from .outcomes import mostly_refused
+
+KINDS = [components, layers, public, solvers, components, public, public, public]
 
 
 def main():
@@ -25,7 +27,7 @@ def main():
         if options.verbose:
             print(seed, flush=True)
         try:
-            kind = components if seed % 4 == 0 else layers if seed % 8 == 1 else public
+            kind = KINDS[seed % len(KINDS)]
             outcomes.update(kind.run_round(random.Random(seed)))
         except Exception:
             failures += 1

@@ -432,6 +432,13 @@ def run_round(rng):
         others = [maybe_damaged(rng, other) for other in others]
         for device in ("cpu", "emulated"):
             answered, result = attempt(device, function, s, *others)
-            if answered:
+            if (
+                answered
+                and maker is index_select
+                and not has_meaning(s)
+                and s.device.type != "meta"
+            ):
+                oracle.assert_valid(result)  # The damage lies in lines that it has not read.
+            elif answered:
                 check_answer(result, s, reference, others)
             yield maker.__name__, answered
