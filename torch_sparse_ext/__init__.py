@@ -4,7 +4,7 @@ from . import _migrations, linalg, nn  # noqa: F401
 from ._core import fakes as _fakes  # noqa: F401
 from ._core.library import build_info
 from ._functional.arithmetic import add, mul
-from ._functional.attention import attention, block_mask, window_mask
+from ._functional.attention import attention, block_mask, document_mask, window_mask
 from ._functional.conversion import (
     from_triplets,
     to_dense,
@@ -47,6 +47,7 @@ __all__ = [
     "collate",
     "diag",
     "diagonal",
+    "document_mask",
     "extend_torch",
     "eye",
     "flatten",

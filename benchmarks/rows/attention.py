@@ -1,12 +1,15 @@
 """Fused attention, with 8 heads of width 64."""
 
+import copy
+import importlib.util
+
 import torch
 from torch.nn.attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_sparse_ext as tse
 
-from ..workload import Contender, Workload, row
+from ..workload import Contender, Unavailable, Workload, row
 from . import inputs
 from .structure import BSR
 
@@ -141,3 +144,74 @@ def decoding(setting):
     )
     ours = Contender(lambda: tse.attention(q, k, v, mask))
     return Workload(ours, {"a slice of the cache": sliced}, input_bytes=2 * recent[0].nbytes)
+
+
+def document_ids(setting, tokens):
+    """Documents of 64 to 1,024 tokens."""
+    lengths = torch.randint(64, 1025, (tokens // 64,))
+    return torch.repeat_interleave(lengths)[None, :tokens].to(setting.device)
+
+
+@row("the mask of packed documents, 32k tokens", 5, memory_bound=None)
+def building_a_mask(setting):
+    ids = document_ids(setting, 32768 * setting.scale)
+    qkv, mask = operands(setting, ids.shape[1]), tse.document_mask(ids)
+    forward = {"one forward call with it": Contender(lambda: tse.attention(*qkv, mask))}
+    return Workload(Contender(lambda: tse.document_mask(ids)), forward, lambda result: [])
+
+
+@row("softcap and sinks, with backward", 0.8, memory_bound=None, with_backward=True)
+@row("softcap and sinks", 0.8, memory_bound=None, with_backward=False)
+def with_options(setting, with_backward):
+    tokens = 4096 * setting.scale
+    qkv, sinks = (
+        operands(setting, tokens),
+        inputs.randn(setting, HEADS).requires_grad_(with_backward),
+    )
+    mask = tse.window_mask(tokens, tokens, 1024, device=setting.device)
+    functions = (
+        lambda *qkv: tse.attention(*qkv, mask, softcap=50.0, sinks=sinks),
+        lambda *qkv: tse.attention(*qkv, mask),
+    )
+    ours, plain = (
+        Contender(with_gradients(f, qkv) if with_backward else lambda f=f: f(*qkv))
+        for f in functions
+    )
+    return Workload(ours, {"without them": plain}, lambda result: [])
+
+
+@row("Mistral, decoding after 8k tokens", 1, memory_bound=None, decodes=True)
+@row("Mistral, a prompt of 8k tokens", 6, memory_bound=None, decodes=False)
+def mistral(setting, decodes):
+    """Two layers, a window of 512, and a batch of two with left padding."""
+    if importlib.util.find_spec("transformers") is None:
+        raise Unavailable("it needs transformers")
+    import transformers
+
+    import torch_sparse_ext.huggingface  # noqa: F401
+
+    sizes = {"hidden_size": HEADS * WIDTH, "intermediate_size": 1024, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": HEADS, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(vocab_size=1000, sliding_window=512, **sizes, **heads)
+    model, tokens, steps = transformers.MistralModel(config).to(setting.dtype).eval(), 8192, 16
+    ids = torch.randint(1000, (2, tokens + steps))
+    is_real = torch.arange(tokens + steps) >= torch.tensor([[0], [1000]])
+
+    @torch.no_grad()
+    def run(own, begin, end, cache=None):
+        return own(ids[:, begin:end], attention_mask=is_real[:, :end], cache=cache)
+
+    def decode(own, cache):
+        return [run(own, end - 1, end, cache) for end in range(tokens + 1, tokens + steps + 1)][-1]
+
+    def by(name):
+        own = copy.deepcopy(model)
+        own.set_attn_implementation(name)
+        if not decodes:
+            return Contender(lambda: run(own, 0, tokens))
+        cache = getattr(run(own, 0, tokens), "cache", None)
+        if cache is None:
+            raise Unavailable("it needs a newer transformers, whose models return a `cache`")
+        return Contender(decode, lambda: (own, copy.deepcopy(cache)))
+
+    return Workload(by("sparse"), {"sdpa": by("sdpa")}, lambda out: [out.last_hidden_state[:, -1]])

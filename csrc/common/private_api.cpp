@@ -146,7 +146,8 @@ class Step final : public Node {
       for (const Tensor& tensor : tensors) {
         // An inference tensor cannot be saved, but a copy can.
         saved.emplace_back(tensor.defined() && tensor.is_inference() ? tensor.clone() : tensor,
-                           /*is_output=*/tensor.is_same(out));
+                           /*is_output=*/tensor.is_same(out) ||
+                               (tensor.defined() && tensor.is_same(backward.second_result)));
       }
     };
     name_ = backward.name;
@@ -172,7 +173,7 @@ class Step final : public Node {
     }
   }
 
-  variable_list apply(variable_list&& grads) override { return run(vjp_, grads[0], restored()); }
+  variable_list apply(variable_list&& grads) override { return run(vjp_, grads, restored()); }
 
   void compiled_args(compiled::CompiledNodeArgs& arguments) const override {
     arguments.collect(name());
@@ -205,7 +206,7 @@ class Step final : public Node {
       again.indices = lists.unpack<variable_list>();
       again.needs = lists.unpack<std::vector<bool>>();
       again.constants.assign(all.begin() + 3, all.end());
-      return run(vjp, given[0], again);
+      return run(vjp, given, again);
     };
     const auto& python = compiled::getPyCompilerInterface();
     const std::string function =
@@ -224,8 +225,10 @@ class Step final : public Node {
  private:
   using Vjp = decltype(Backward::vjp);
 
-  static variable_list run(Vjp vjp, const Tensor& grad, const Saved& saved) {
-    return grad.defined() ? vjp(grad, saved) : variable_list(saved.needs.size());
+  static variable_list run(Vjp vjp, const variable_list& grads, Saved saved) {
+    saved.tensors.insert(saved.tensors.end(), grads.begin() + 1, grads.end());
+    return std::ranges::any_of(grads, &Tensor::defined) ? vjp(grads[0], saved)
+                                                        : variable_list(saved.needs.size());
   }
 
   Saved restored() {
@@ -401,7 +404,11 @@ void differentiate(const Tensor& out, TensorList inputs, c10::function_ref<Backw
     out._set_fw_grad(jvp(primals, tangents), /*level=*/0, /*is_inplace_op=*/false);
   }
   if (step != nullptr) {
-    step->fill(backward(), out);
+    Backward rule = backward();
+    if (rule.second_result.defined()) {
+      autograd::set_history(rule.second_result, out.grad_fn());
+    }
+    step->fill(std::move(rule), out);
   }
 }
 

@@ -146,6 +146,9 @@ struct Backward {
       {};  // Hooks on saved tensors leave these alone, so they keep their attachments.
   std::vector<c10::IValue> constants = {};
   bool is_reusable = false;  // Whether several graphs may hold it, so that nothing is released.
+  // Another result of the step. Its gradient follows the saved `tensors`, and either gradient may
+  // then be undefined.
+  Tensor second_result = {};
 };
 
 // An input without a tangent has an undefined one.

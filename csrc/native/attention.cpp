@@ -1,13 +1,10 @@
-// attention, with scaled_dot_product_attention's rules for heads and batches, and window_mask.
+// attention, with scaled_dot_product_attention's rules for heads and batches.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/randint.h>
 
-#include "common/value_rows.h"
-#include "core/portability.h"
 #include "native/composed_attention.h"
 #include "native/front.h"
-#include "ops/device.h"
 #include "ops/dispatch.h"
 
 namespace sparse_ext {
@@ -83,12 +80,12 @@ bool align_heads(std::vector<Tensor>& operands, SymFormat& mask) {
       shape.insert(shape.begin() + rank - 3, two[0]);
     }
     batch = broadcast(*batch, batch_of(shape));
-    SPARSE_CHECK(batch.has_value(),
-                 "expected q, k, v, mask and bias whose leading dimensions broadcast, with a "
-                 "multiple of the keys' heads in q, got shapes ",
-                 given[0].sym_sizes(), ", ", given[1].sym_sizes(), ", ", given[2].sym_sizes(), ", ",
-                 SymIntArrayRef(mask_shape),
-                 given.size() > 3 ? c10::str(", ", given[3].sym_sizes()) : "");
+    SPARSE_CHECK(
+        batch.has_value(),
+        "expected q, k, v, mask, bias and sinks whose leading dimensions broadcast, with a "
+        "multiple of the keys' heads in q, got shapes ",
+        given[0].sym_sizes(), ", ", given[1].sym_sizes(), ", ", given[2].sym_sizes(), ", ",
+        SymIntArrayRef(mask_shape), given.size() > 3 ? c10::str(", ", given[3].sym_sizes()) : "");
     if (is_grouped && i < operands.size()) {
       operands[i] = operands[i].unflatten_symint(-3, SymIntArrayRef(shape).slice(rank - 3, 2));
     } else if (is_grouped) {
@@ -98,9 +95,13 @@ bool align_heads(std::vector<Tensor>& operands, SymFormat& mask) {
   return is_grouped;
 }
 
-Tensor attended(const Sparse& given_mask, const Tensor& q, const Tensor& k, const Tensor& v,
-                std::optional<double> scale, const std::optional<Tensor>& bias, bool is_causal,
-                double dropout_p) {
+// The second result is undefined unless kWithLse.
+template <bool kWithLse>
+std::tuple<Tensor, Tensor> attend(const Sparse& given_mask, const Tensor& q, const Tensor& k,
+                                  const Tensor& v, std::optional<double> scale,
+                                  const std::optional<Tensor>& bias, bool is_causal,
+                                  double dropout_p, std::optional<double> softcap,
+                                  const std::optional<Tensor>& sinks) {
   Sparse mask = mask_by_rows(given_mask);
   std::vector<Tensor> operands{q, k, v};
   if (bias) {
@@ -116,6 +117,20 @@ Tensor attended(const Sparse& given_mask, const Tensor& q, const Tensor& k, cons
   const internals::WithoutAutocast without_autocast;
   check_attention_operands(operands, mask);
   SPARSE_CHECK(dropout_p >= 0 && dropout_p <= 1, "expected dropout_p from 0 to 1, got ", dropout_p);
+  SPARSE_CHECK(!softcap || (*softcap >= 1e-30 && *softcap <= 1e30),
+               "expected a softcap that is positive and finite, got ", *softcap);
+  if (sinks) {
+    check_strided("sinks", *sinks, mask.values);
+    const SymIntArrayRef heads = batch_of(q.sym_sizes());
+    SPARSE_CHECK(
+        sinks->is_floating_point() && broadcast(sinks->sym_sizes(), heads) == SymDimVector(heads),
+        "expected floating-point sinks with one for each head of q, which has shape ",
+        q.sym_sizes(), ", got ", sinks->scalar_type(), " of shape ", sinks->sym_sizes());
+    operands.push_back(sinks->to(widened(operands[0].scalar_type())).unsqueeze(-1).unsqueeze(-1));
+  }
+  // The kernels do nothing for values of no width.
+  const bool lacks_values = kWithLse && v.sym_size(-1) == 0;
+  operands[2] = lacks_values ? at::constant_pad_nd(operands[2], {0, 1}) : operands[2];
   const bool is_grouped = align_heads(operands, mask.format);
   const SymDimVector pairs{q.sym_size(-2), k.sym_size(-2)};
   SPARSE_CHECK(
@@ -132,102 +147,80 @@ Tensor attended(const Sparse& given_mask, const Tensor& q, const Tensor& k, cons
   const bool is_transformed =
       std::any_of(operands.begin(), operands.end(), internals::is_transformed) ||
       internals::is_transformed(mask.values);
-  const Tensor out =
-      is_transformed
-          ? composed_attention(operands, mask, options)
-          : std::get<0>(call::attention(operands, mask.values, mask.indices, mask.format.encode(),
-                                        options.scale, is_causal, dropout_p, options.seed));
-  return is_grouped ? out.flatten(-4, -3) : out;
+  options.softcap = softcap.value_or(0);
+  if (sinks) {
+    options.sinks = operands.back().squeeze(-1).squeeze(-1);
+    operands.pop_back();
+  }
+  auto [out, log_sums] =
+      is_transformed ? composed_attention(operands, mask, options, kWithLse)
+                     : call::attention(operands, mask.values, mask.indices, mask.format.encode(),
+                                       options.scale, is_causal, dropout_p, options.seed,
+                                       options.softcap, options.sinks);
+  out = lacks_values ? out.narrow(-1, 0, 0) : out;
+  log_sums = kWithLse ? log_sums.masked_fill(log_sums.isposinf(), -INFINITY) : Tensor();
+  return {is_grouped ? out.flatten(-4, -3) : out,
+          is_grouped && kWithLse ? log_sums.flatten(-3, -2) : log_sums};
 }
 
-// In whole blocks. The sizes give the NSE, so the host does not wait.
-RaggedResult window_mask(int64_t queries, int64_t keys, int64_t before, int64_t after,
-                         IntArrayRef blocksize, c10::Device device) {
-  const OperatorName scope("window_mask");
-  constexpr int64_t kLongest = int64_t{1} << 40;
-  SPARSE_CHECK(std::min({queries, keys, before, after}) >= 0 && std::max(queries, keys) < kLongest,
-               "expected lengths, before and after that are not negative, got ", queries, ", ",
-               keys, ", ", before, " and ", after);
-  SymFormat format = requested_format({0, 0}, {Layout::SparseBsr, blocksize}, nullptr);
-  const int64_t height = format.block_rows;
-  const int64_t width = format.block_columns;
-  const int64_t lines = ceil_div(queries, height);
-  format.shape = {lines * height, round_up(keys, width)};
-  const int64_t least = keys - queries - std::min(before, 2 * kLongest);  // A key minus its query.
-  const int64_t most = keys - queries + std::min(after, 2 * kLongest);
-
-  const Tensor like = at::empty({0}, at::TensorOptions(device).dtype(at::kLong));
-  format.check();
-  const auto end_of = [&](int64_t last_row) {
-    return std::clamp<int64_t>(last_row + most + 1, 0, keys);
-  };
-  int64_t nse = 0;
-  for (int64_t top = 0; top < queries; top += height) {
-    nse += ceil_div(end_of(std::min(top + height, queries) - 1), width) -
-           std::max<int64_t>(top + least, 0) / width;
-  }
-  check_memory(nse, height * width + int64_t{sizeof(int64_t)}, like);
-  const Tensor values = like.new_empty({nse, height, width}, at::kBool);
-  const Tensor plain = like.new_empty({nse});
-
-  const Tensor tops = multiples_of(height, lines, like);
-  const Tensor firsts = (tops + least).clamp_min(0).div(width, "floor");
-  const Tensor ends = (((tops + height).clamp_max(queries) + most).clamp(0, keys) + (width - 1))
-                          .div(width, "floor");
-  const Tensor offsets = at::cat({like.new_zeros({1}), (ends - firsts).cumsum(0)});
-  const Tensor shifts = firsts - offsets.slice(0, 0, -1);
-  const Tensor columns = multiples_of(1, width, like).to(at::kInt);
-  // In pieces, since the arrays on the way are several times the size of the flags.
-  constexpr int64_t kPieces = 64;
-  constexpr int64_t kFewFlags = 1 << 21;
-  const int64_t piece = std::max(ceil_div(nse, kPieces), ceil_div(kFewFlags / height + 1, width));
-  for (int64_t begin = 0; begin < nse; begin += piece) {
-    const Tensor entries = multiples_of(1, std::min(piece, nse - begin), like).add_(begin);
-    const Tensor line =
-        at::searchsorted(offsets, entries, /*out_int32=*/false, /*right=*/true).sub_(1);
-    const Tensor own_plain = entries + call::take(shifts, line);
-    const Tensor rows = (line * height).unsqueeze(1) + multiples_of(1, height, like);
-    const Tensor corners = (own_plain * width).unsqueeze(1);
-    const auto in_block = [&](const Tensor& key) {
-      return (key - corners).clamp_(0, width).to(at::kInt).unsqueeze(2);
-    };
-    const Tensor row_ends = (rows + (most + 1)).clamp_max_(keys).masked_fill_(rows.ge(queries), 0);
-    plain.slice(0, begin, begin + piece).copy_(own_plain);
-    values.slice(0, begin, begin + piece)
-        .copy_(columns.ge(in_block(rows + least)).logical_and_(columns.lt(in_block(row_ends))));
-  }
-  return to_python(Sparse{values, {offsets, plain}, format});
+Tensor attended(const Sparse& mask, const Tensor& q, const Tensor& k, const Tensor& v,
+                std::optional<double> scale, const std::optional<Tensor>& bias, bool is_causal,
+                double dropout_p, std::optional<double> softcap,
+                const std::optional<Tensor>& sinks) {
+  return std::get<0>(
+      attend<false>(mask, q, k, v, scale, bias, is_causal, dropout_p, softcap, sinks));
 }
 
-}  // namespace
-
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
-                 std::optional<double> scale, const std::optional<Tensor>& bias, bool is_causal,
-                 double dropout_p) {
+template <bool kWithLse, class... Options>
+std::tuple<Tensor, Tensor> attend_by_tensor(const Tensor& q, const Tensor& k, const Tensor& v,
+                                            const Tensor& mask, const Options&... options) {
   const OperatorName scope("attention");
   const Sparse stored = from_torch("mask", mask);  // Its padding is False, and so hides its keys.
   SPARSE_CHECK(stored.format.dim() < 2 || q.dim() < 2 || k.dim() < 2 ||
                    (mask.size(-2) == q.size(-2) && mask.size(-1) == k.size(-2)),
                "expected a mask whose matrices are (", q.size(-2), ", ", k.size(-2),
                "), got shape ", mask.sizes());
-  return std::get<Tensor>(
-      watching({mask}, attended)(stored, q, k, v, scale, bias, is_causal, dropout_p));
+  const auto results = attend<kWithLse>(stored, q, k, v, options...);
+  watch_values(std::get<0>(results), mask);
+  if (kWithLse) {
+    watch_values(std::get<1>(results), mask);
+  }
+  return results;
+}
+
+}  // namespace
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+                 std::optional<double> scale, const std::optional<Tensor>& bias, bool is_causal,
+                 double dropout_p, std::optional<double> softcap,
+                 const std::optional<Tensor>& sinks) {
+  return std::get<0>(
+      attend_by_tensor<false>(q, k, v, mask, scale, bias, is_causal, dropout_p, softcap, sinks));
+}
+
+std::tuple<Tensor, Tensor> attention_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
+                                              const Tensor& mask, std::optional<double> scale,
+                                              const std::optional<Tensor>& bias, bool is_causal,
+                                              double dropout_p, std::optional<double> softcap,
+                                              const std::optional<Tensor>& sinks) {
+  return attend_by_tensor<true>(q, k, v, mask, scale, bias, is_causal, dropout_p, softcap, sinks);
 }
 
 TORCH_LIBRARY_FRAGMENT(sparse_ext, m) {
-  define(m,
-         "attention(Tensor q, Tensor k, Tensor v, Tensor mask, *, float? scale=None, Tensor? "
-         "bias=None, bool is_causal=False, float dropout_p=0.0) -> Tensor",
-         attention);
-  define_ragged(m, "attention",
-                "Tensor q, Tensor k, Tensor v, float? scale, Tensor? bias, bool is_causal, float "
-                "dropout_p",
-                attended, in_whole_blocks);
-  define(
-      m,
-      "_ragged.window_mask(int q_len, int kv_len, int before, int after, int[2] blocksize, Device "
-      "device) -> " SPARSE_RAGGED_RESULT,
-      window_mask, {at::Tag::pt2_compliant_tag});
+  const std::string later = "float? softcap=None, Tensor? sinks=None";
+  const std::string of_tensors =
+      "(Tensor q, Tensor k, Tensor v, Tensor mask, *, float? scale=None, Tensor? bias=None, "
+      "bool is_causal=False, float dropout_p=0.0, " +
+      later;
+  define(m, "attention" + of_tensors + ") -> Tensor", attention);
+  define(m, "attention_with_lse" + of_tensors + ") -> (Tensor out, Tensor lse)",
+         attention_with_lse);
+  const std::string of_ragged =
+      "Tensor q, Tensor k, Tensor v, float? scale, Tensor? bias, bool is_causal, float "
+      "dropout_p, " +
+      later;
+  define_ragged(m, "attention", of_ragged, attended, in_whole_blocks);
+  define_ragged(m, "attention_with_lse", of_ragged, attend<true>, in_whole_blocks);
 }
 
 }  // namespace sparse_ext

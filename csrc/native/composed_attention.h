@@ -10,11 +10,13 @@ struct AttentionOptions {
   double scale;
   bool is_causal;
   double dropout_p;
-  std::optional<Tensor> seed;
+  std::optional<Tensor> seed = std::nullopt;
+  double softcap = 0;
+  std::optional<Tensor> sinks = std::nullopt;
 };
 
-// The arguments are those of the component operator: q, k, v and perhaps a bias.
-Tensor composed_attention(at::TensorList operands, const Sparse& mask,
-                          const AttentionOptions& options);
+// The arguments and results are those of the component operator. The log sums are there if wanted.
+std::tuple<Tensor, Tensor> composed_attention(at::TensorList operands, const Sparse& mask,
+                                              const AttentionOptions& options, bool wants_log_sums);
 
 }  // namespace sparse_ext

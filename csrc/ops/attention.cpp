@@ -170,7 +170,8 @@ class AttentionCall {
 std::tuple<Tensor, Tensor> forward_pass(at::TensorList operands, const Tensor& keep,
                                         at::TensorList indices, SymIntArrayRef code, double scale,
                                         bool is_causal, double dropout_p,
-                                        const ops::OptionalTensor& seed) {
+                                        const ops::OptionalTensor& seed, double softcap,
+                                        const ops::OptionalTensor& given_sinks) {
   const Device device("attention", keep);
   AttentionCall call(device, operands, keep, indices, code);
   AttentionTask& task = call.task;
@@ -179,10 +180,24 @@ std::tuple<Tensor, Tensor> forward_pass(at::TensorList operands, const Tensor& k
       device.empty(checked_shape(joined(call.batch, {task.queries, task.value_depth})),
                    operands[0].scalar_type());
   const Tensor log_sums = device.empty(joined(call.batch, {task.queries}), call.wide_dtype());
+  Tensor sinks;
+  if (given_sinks && given_sinks->defined()) {
+    device.check("sinks", *given_sinks);
+    SPARSE_CHECK(
+        given_sinks->dim() == std::ssize(call.batch) && broadcasts_to(*given_sinks, call.batch) &&
+            given_sinks->scalar_type() == call.wide_dtype(),
+        "expected sinks of ", call.wide_dtype(), " that broadcast to ", IntArrayRef(call.batch),
+        ", got ", given_sinks->scalar_type(), " of shape ", given_sinks->sizes());
+    sinks = contiguous(given_sinks->expand(call.batch));
+  }
   if (!call.has_work) {
     device.fill_with_zeros(out);
-    return {out, log_sums.fill_(INFINITY)};
+    return {out, sinks.defined()
+                     ? log_sums.copy_(sinks.masked_fill(sinks.isneginf(), INFINITY).unsqueeze(-1))
+                     : log_sums.fill_(INFINITY)};
   }
+  task.sinks = data_of<void>(sinks);
+  task.softcap = softcap;
   task.scale = scale;
   task.is_causal = is_causal;
   task.out = out.mutable_data_ptr();
@@ -194,7 +209,8 @@ std::tuple<Tensor, Tensor> forward_pass(at::TensorList operands, const Tensor& k
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward_pass(
     const Tensor& grad, const Tensor& out, const Tensor& log_sums, at::TensorList operands,
     const Tensor& keep, at::TensorList indices, SymIntArrayRef code, double scale, bool is_causal,
-    double dropout_p, const ops::OptionalTensor& seed, int64_t wanted) {
+    double dropout_p, const ops::OptionalTensor& seed, int64_t wanted, double softcap,
+    const ops::OptionalTensor& grad_of_log_sums) {
   const Device device("attention", keep);
   AttentionCall call(device, operands, keep, indices, code);
   AttentionTask& task = call.task;
@@ -217,6 +233,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_pass(
   // First, so that the gradients can have the memory of its terms.
   const Tensor given = contiguous(grad);
   const Tensor deltas = row_dots(device, given.to(call.wide_dtype()), out);
+  if (grad_of_log_sums && grad_of_log_sums->defined()) {
+    device.check("the results and their gradient", *grad_of_log_sums);
+    SPARSE_CHECK(grad_of_log_sums->sizes() == log_sums.sizes() &&
+                     grad_of_log_sums->dtype() == log_sums.dtype(),
+                 "expected a gradient like the log sums, got shape ", grad_of_log_sums->sizes());
+    deltas.sub_(grad_of_log_sums->detach().masked_fill(log_sums.isposinf(), 0));
+  }
   const auto zeros_for = [&](size_t operand, IntArrayRef shape, ScalarType type) {
     return operand < operands.size() && (wanted >> operand & 1) != 0
                ? device.zeros(checked_shape(DimVector(shape)), type)
@@ -236,11 +259,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_pass(
   const Tensor shifts = contiguous(log_sums);
   task.scale = scale;
   task.is_causal = is_causal;
+  task.softcap = softcap;
   task.out = place_of(of_q);
   task.log_sums = data_of<void>(shifts);
   AttentionGradients gradients{call.matrices(given), deltas.const_data_ptr(), place_of(of_k),
                                place_of(of_v)};
-  // A softmax does not see what is added to a whole row.
+  // What is added to a whole row gets its gradient from the rule, which knows the sinks.
   if (of_bias.numel() > 0 && of_bias.size(-1) > 1) {
     gradients.bias = call.matrices(of_bias);
     gradients.bias_members = call.order_by(of_bias, gradients.by_bias);
@@ -301,28 +325,32 @@ struct VisiblePairs {
 std::tuple<Tensor, Tensor> ops::attention(TensorList operands, const Tensor& keep,
                                           TensorList indices, SymIntArrayRef code, double scale,
                                           bool is_causal, double dropout_p,
-                                          const OptionalTensor& seed) {
-  auto results = forward_pass(operands, keep, indices, code, scale, is_causal, dropout_p, seed);
+                                          const OptionalTensor& seed, double softcap,
+                                          const OptionalTensor& sinks) {
+  auto results = forward_pass(operands, keep, indices, code, scale, is_causal, dropout_p, seed,
+                              softcap, sinks);
   if (!may_have_seen_hidden_keys(std::get<0>(results))) {
     return results;
   }
   const VisiblePairs mask(operands, keep, indices, code, is_causal);
-  return forward_pass(operands, mask.keep, mask.indices, mask.code, scale, false, dropout_p, seed);
+  return forward_pass(operands, mask.keep, mask.indices, mask.code, scale, false, dropout_p, seed,
+                      softcap, sinks);
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> ops::attention_backward(
     const Tensor& grad, const Tensor& out, const Tensor& log_sums, TensorList operands,
     const Tensor& keep, TensorList indices, SymIntArrayRef code, double scale, bool is_causal,
-    double dropout_p, const OptionalTensor& seed, int64_t wanted) {
+    double dropout_p, const OptionalTensor& seed, int64_t wanted, double softcap,
+    const OptionalTensor& grad_of_log_sums) {
   const auto [of_q, of_k, of_v, of_bias] =
       backward_pass(grad, out, log_sums, operands, keep, indices, code, scale, is_causal, dropout_p,
-                    seed, wanted);
+                    seed, wanted, softcap, grad_of_log_sums);
   if (keep.numel() == 0 || !may_have_seen_hidden_keys({of_q, of_k, of_v, of_bias})) {
     return {of_q, of_k, of_v, of_bias};
   }
   const VisiblePairs mask(operands, keep, indices, code, is_causal);
   return backward_pass(grad, out, log_sums, operands, mask.keep, mask.indices, mask.code, scale,
-                       false, dropout_p, seed, wanted);
+                       false, dropout_p, seed, wanted, softcap, grad_of_log_sums);
 }
 
 Tensor ops::dropout_keep(const Tensor& positions, double dropout_p, const Tensor& seed) {

@@ -176,16 +176,20 @@ Tensor at_winners(const OptionalTensor& values, const OptionalTensor& dense,
                   SymInt width);
 
 // `operands` are q, k, v and perhaps a bias, with the rank of the mask, which is by rows and has
-// the values `keep`. Gives the output, and the logarithm of each row's sum.
+// the values `keep`. Gives the output, and the logarithm of each row's sum, which is
+// infinity where that sum is empty. `sinks` has the mask's batch dimensions, and `softcap` is 0 for
+// none.
 std::tuple<Tensor, Tensor> attention(TensorList operands, const Tensor& keep, TensorList indices,
                                      SymIntArrayRef format, double scale, bool is_causal,
-                                     double dropout_p, const OptionalTensor& seed);
+                                     double dropout_p, const OptionalTensor& seed, double softcap,
+                                     const OptionalTensor& sinks);
 // The gradients that `wanted` has a bit for. All but the first are widened. The first has the whole
 // batch, and the next two that of k and v together.
 std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
     const Tensor& grad, const Tensor& out, const Tensor& log_sums, TensorList operands,
     const Tensor& keep, TensorList indices, SymIntArrayRef format, double scale, bool is_causal,
-    double dropout_p, const OptionalTensor& seed, int64_t wanted);
+    double dropout_p, const OptionalTensor& seed, int64_t wanted, double softcap,
+    const OptionalTensor& grad_of_log_sums);
 // Which pairs, by their row-major positions, their dropout keeps.
 Tensor dropout_keep(const Tensor& positions, double dropout_p, const Tensor& seed);
 
@@ -299,7 +303,8 @@ inline at::Tensor offs_in(at::TensorList indices) {
               " -> (Tensor rows, Tensor winners, Tensor ties)") \
   X(at_winners, "(Tensor? values, Tensor? dense, Tensor? rows, Tensor winners, Tensor[] indices," \
                 " SymInt width) -> Tensor") \
-  X(attention, "(" SPARSE_ATTENTION ") -> (Tensor out, Tensor log_sums)") \
+  X(attention, "(" SPARSE_ATTENTION ", float softcap=0.0, Tensor? sinks=None)" \
+               " -> (Tensor out, Tensor log_sums)") \
   X(attention_backward, "(Tensor grad, Tensor out, Tensor log_sums, " SPARSE_ATTENTION \
                         ", int wanted, float softcap=0.0, Tensor? grad_of_log_sums=None)" \
                         " -> (Tensor, Tensor, Tensor, Tensor)") \

@@ -65,7 +65,8 @@ def test_every_public_function_has_its_signature():
                 bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
                 assert cell == f"`{name}{inspect.Signature(bare)}`"
                 documented.add(name)
-    assert PUBLIC - documented == {"RaggedSparse", "TorchExtension", "build_info", "nn"}
+    assert PUBLIC - documented == {"RaggedSparse", "TorchExtension", "build_info", "linalg", "nn"}
+    assert {f"linalg.{name}" for name in tse.linalg.__all__ if name.islower()} <= documented
 
 
 SHAPE = (1, 2, 4, 4)
@@ -125,7 +126,9 @@ def test_the_table_of_support_is_complete():
     others = {
         "RaggedSparse",
         "build_info",
+        "linalg",
         "nn",
+        "document_mask",
         "TripletPlan",
         "block_mask",
         "window_mask",

@@ -34,6 +34,8 @@ def run(monkeypatch, capsys):
         ("attention --tokens 150", "decoding matches dense attention"),
         ("graph_network --graphs 20 --epochs 1", "GAT: "),
         ("finite_elements --side 10", "the fitted conductivity is 5.000"),
+        ("mesh --around 24", "matches a finite difference"),
+        ("gaussian_field --side 20", "at least as likely as the truth"),
         ("jacobian --side 6", "Jacobian matches"),
     ],
 )
@@ -50,6 +52,9 @@ def test_the_language_model(run, tmp_path):
     for each in (tokenizer, transformers.LlamaForCausalLM(config)):
         each.save_pretrained(tmp_path)
     assert run("language_model", "--model", tmp_path, "--tokens", 3).count("the same output") == 2
+    assert "both back ends" in run(
+        "attention", "--tokens", 40, "--model", tmp_path, "--model-tokens", 50
+    )
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Attention that stores no score, and masks for it."""
 
 from collections.abc import Callable
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ def _check_lengths(mask: RaggedSparse, queries: int, keys: int) -> None:
         )
 
 
+@overload
 def attention(
     q: Tensor,
     k: Tensor,
@@ -35,18 +37,59 @@ def attention(
     bias: Tensor | None = None,
     is_causal: bool = False,
     dropout_p: float = 0.0,
-) -> Tensor:
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Sparse,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    is_causal: bool = False,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Sparse,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    is_causal: bool = False,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Like `scaled_dot_product_attention` with the dense form of a sparse, bool `mask`.
 
-    `k` and `v` may have fewer heads than `q`. `bias` is added to the scores. A hidden key takes no
-    part, and a row with no key gives zeros.
+    `k` and `v` may have fewer heads than `q`. `softcap` turns a scaled score `s` into
+    `softcap * tanh(s / softcap)`, and then `bias` is added. `sinks` has a logit for each head,
+    which joins the softmax's sum and has no value. `return_lse` also gives each row's log-sum-exp.
+    A hidden key takes no part, and a row with no key gives zeros.
     """
     options = {"scale": scale, "bias": bias, "is_causal": is_causal, "dropout_p": dropout_p}
+    options |= {"softcap": softcap, "sinks": sinks}
     if isinstance(mask, RaggedSparse):
         if not mask._may_be_rounded and all(isinstance(x, Tensor) and x.dim() > 1 for x in (q, k)):
             _check_lengths(mask, q.shape[-2], k.shape[-2])
-        return mask._call("attention", ops._ragged.attention, q, k, v, *options.values())
-    return run("attention", ops.attention.default, q, k, v, mask, **options)
+        operator = ops._ragged.attention_with_lse if return_lse else ops._ragged.attention
+        return mask._call("attention", operator, q, k, v, *options.values())
+    overloads = ops.attention_with_lse if return_lse else ops.attention
+    return run("attention", overloads.default, q, k, v, mask, **options)
 
 
 def window_mask(
@@ -64,6 +107,29 @@ def window_mask(
         "window_mask", ops._ragged.window_mask, *sizes, torch.empty(0, device=device).device
     )
     lengths = integers("window_mask", "a length", (q_len, kv_len))
+    return with_matrices_of(RaggedSparse._from_operator(arrays, torch.sparse_bsr), lengths)
+
+
+@torch.compiler.disable
+def document_mask(
+    ids: Tensor,
+    *,
+    before: int | None = None,
+    after: int | None = 0,
+    q_len: int | None = None,
+    blocksize: Blocksize = 32,
+) -> RaggedSparse:
+    """A `(..., 1, q_len, L)` BSR mask from `(..., L)` integers, in O(NSE + L).
+
+    A run of equal ids is a document, and a negative id is padding. A query sees `before` earlier
+    and `after` later keys of its document, and None is no limit. The queries are the last `q_len`
+    positions. On CUDA the host waits once.
+    """
+    name = "document_mask"
+    given = {"before": before, "after": after, "q_len": q_len}
+    limits = [None if n is None else integer(name, argument, n) for argument, n in given.items()]
+    arrays = run(name, ops._ragged.document_mask, ids, *limits, block_sides(blocksize))
+    lengths = ids.shape[-1] if limits[2] is None else limits[2], ids.shape[-1]
     return with_matrices_of(RaggedSparse._from_operator(arrays, torch.sparse_bsr), lengths)
 
 

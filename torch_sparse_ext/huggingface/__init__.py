@@ -1,4 +1,4 @@
-"""Importing this teaches transformers, and peft if it is installed, about sparse layers."""
+"""Importing this teaches transformers about sparse layers and attention, and peft about layers."""
 
 from importlib.util import find_spec
 
@@ -6,7 +6,7 @@ if find_spec("transformers") is None:
     raise ImportError("torch_sparse_ext.huggingface needs transformers: pip install transformers")
 
 from ..nn._first_layer import apply_patches
-from . import _pretrained, _quantizer  # noqa: F401
+from . import _attention, _pretrained, _quantizer  # noqa: F401
 
 if find_spec("peft") is not None:
     from . import _peft  # noqa: F401

@@ -77,8 +77,9 @@ class Forward {
     work_.for_each_item([&](int64_t item, int64_t first) {
       T* log_sums = static_cast<T*>(task_.log_sums) + work_.first_row(item) - first;
       for (int64_t i = first; i < first + tile.rows.size(); ++i) {
-        log_sums[i] = sums[i] == 0 ? TileWork<Stored>::kInfinity : state[i] + std::log(sums[i]);
-        sums[i] = sums[i] == 0 ? 0 : 1 / sums[i];
+        const RowEnd<T> end = task_.end_of_row(item, state[i], sums[i]);
+        log_sums[i] = end.log_sum;
+        sums[i] = end.factor;
       }
     });
     work_.scale_columns(sums + stride, task_.value_depth, sums);
@@ -132,7 +133,7 @@ void run_forward(const AttentionTask& task) {
 struct Wanted {
   bool queries = false;
   bool keys = false;  // And values.
-  bool bias = false;
+  bool bias = false;  // Never with the others.
 };
 
 // Every gradient gets its terms in the order of the tiles and their keys, however they are shared
@@ -143,7 +144,11 @@ class Backward {
 
  public:
   Backward(const AttentionTask& task, const AttentionGradients& gradients)
-      : task_(task), gradients_(gradients), work_(task), grads_(kChunkKeys * kMostQueries) {}
+      : task_(task),
+        gradients_(gradients),
+        work_(task),
+        grads_(kChunkKeys * kMostQueries),
+        slopes_(task.softcap != 0 ? kChunkKeys * kMostQueries : 0) {}
 
   void run(QueryTile tile, Range keys, Wanted wanted) {
     const auto entry_of = [&](int64_t column) {
@@ -161,6 +166,7 @@ class Backward {
     work_.for_each_chunk(tile.entries, keys, [&] {
       const auto key_rows = work_.rows_of(task_.k, task_.depth, keys_);
       differentiate_scores(key_rows);
+      work_.scale_pairs(grads_.data(), wanted.bias ? nullptr : slopes_.data());
       if (wanted.queries) {
         work_.accumulate(key_rows, grads_.data(), task_.depth, sums);
       }
@@ -207,7 +213,7 @@ class Backward {
   // Leaves the weights of the values in place of the scores, and the scores' gradient in `grads_`.
   void differentiate_scores(simd::Tile<const T> key_rows) {
     const auto value_rows = work_.rows_of(task_.v, task_.value_depth, values_);
-    work_.compute_scores(key_rows, value_rows);
+    work_.compute_scores(key_rows, value_rows, slopes_.data());
     work_.multiply(value_rows, grad_columns_.data(), task_.value_depth, grads_.data());
     const T* factors = work_.dropout_factors();
     work_.scale_pairs(grads_.data(), factors);
@@ -240,6 +246,7 @@ class Backward {
   const AttentionGradients& gradients_;
   TileWork<Stored> work_;
   Scratch<T> grads_;
+  Scratch<T> slopes_;  // Null without a cap.
   Scratch<T> grad_columns_;
   Scratch<T> grad_rows_;
   Scratch<T> query_rows_;

@@ -249,9 +249,15 @@ class TileWork {
     });
   }
 
-  // With the bias, and -infinity for what is hidden.
-  void compute_scores(simd::Tile<const T> key_rows, simd::Tile<const T> value_rows) const {
+  // With the cap and the bias, and -infinity for what is hidden. `slopes` gets the cap's
+  // derivatives.
+  void compute_scores(simd::Tile<const T> key_rows, simd::Tile<const T> value_rows,
+                      T* slopes = nullptr) const {
     multiply(key_rows, queries(), task_.depth, scores(), value_rows);
+    if (task_.softcap != 0) {
+      simd::arithmetic<T>().cap_scores(scores(), keys_ * stride_, static_cast<T>(task_.softcap),
+                                       slopes);
+    }
     if (const Matrices& bias = task_.bias; bias.data != nullptr) {
       for_each_pair(bias.start, bias.row_stride, bias.column_stride,
                     [&](int64_t i, int64_t offset) {

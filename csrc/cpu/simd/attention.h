@@ -150,6 +150,42 @@ SPARSE_HD Vec<T> weight_of(Vec<T> x) {
   }
 }
 
+// Most tiles have only small scores, and then need no exponential and no division.
+template <class T>
+void cap_scores(T* scores, int64_t count, T cap, T* slopes) {
+  Vec<T> largest{};
+  for_each_vector_of<T>(count, [&](int64_t i, auto lanes) {
+    const Vec<T> score = lanes.load(scores + i);
+    largest = Max{}(largest, score * score);
+  });
+  const T reciprocal = 1 / cap;
+  const auto cap_each = [&](auto are_small) {
+    for_each_vector_of<T>(count, [&](int64_t i, auto lanes) {
+      constexpr T kSeries[] = SPARSE_TANH_SERIES;
+      const Vec<T> x = lanes.load(scores + i) * reciprocal;
+      const Vec<T> square = x * x;
+      Vec<T> ratio = splat(kSeries[0]);
+      SPARSE_UNROLL
+      for (size_t term = 1; term < sizeof(kSeries) / sizeof(T); ++term) {
+        ratio = multiply_add(ratio, square, splat(kSeries[term]));
+      }
+      Vec<T> tanh = x * ratio;
+      if constexpr (!are_small) {
+        const Vec<T> size = 2 / (1 + exponential<T>(-2 * (x < 0 ? -x : x))) - 1;
+        tanh = square < kSmallTanh<T> * kSmallTanh<T> ? tanh : x < 0 ? -size : size;
+      }
+      lanes.store(scores + i, tanh * cap);
+      if (slopes != nullptr) {
+        lanes.store(slopes + i, multiply_add(-tanh, tanh, splat<T>(1)));
+      }
+    });
+  };
+  // The margin leaves the choice to each lane wherever rounding could change it.
+  const T limit = static_cast<T>(0.99) * kSmallTanh<T> * cap;
+  across_lanes<T>(largest, Max{})[0] < limit* limit ? cap_each(std::true_type{})
+                                                    : cap_each(std::false_type{});
+}
+
 // Calls f(load, store, spread, for_each) for each vector of queries, or each query: the first two
 // are for a query's own numbers, `spread` combines what lanes hold of one query, and
 // for_each(count, g) calls g(offset, lanes) over an array with `count` numbers for each query.

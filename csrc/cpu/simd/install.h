@@ -35,6 +35,7 @@ Arithmetic<Stored> make_arithmetic() {
     table.multiply_dense = multiply_dense<T>;
     table.multiply_rows = multiply_rows<T>;
     table.hide_scores = hide_scores<T>;
+    table.cap_scores = cap_scores<T>;
     table.advance_softmax = advance_softmax<T>;
     table.differentiate_softmax = differentiate_softmax<T>;
   }

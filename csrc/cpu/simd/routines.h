@@ -283,6 +283,8 @@ struct Arithmetic {
   // Writes -infinity over the scores of up to 32 keys, where a query's word lacks the key's bit.
   void (*hide_scores)(Tile<T> scores, int64_t keys, int64_t queries,
                       const uint32_t* visible) = nullptr;
+  // Makes each score s cap * tanh(s / cap). Unless `slopes` is null, it gets the derivatives.
+  void (*cap_scores)(T* scores, int64_t count, T cap, T* slopes) = nullptr;
   // Makes the scores weights, and brings a running softmax up to date, with its `width` results for
   // each query. Those lie as the scores do.
   void (*advance_softmax)(const ScoreTile<T>&, T* largest, T* sums, T* results,

@@ -119,11 +119,10 @@ class Attender {
         continue;
       }
       if constexpr (Shape::kIsForward) {
-        store_row<T>(task_.out, result_row(row), task_.value_depth, sums_, n,
-                     total == 0 ? 0 : 1 / total);
+        const RowEnd<float> end = task_.end_of_row(row.item, shifts_[n] * unit(), total);
+        store_row<T>(task_.out, result_row(row), task_.value_depth, sums_, n, end.factor);
         if (first_column_ == 0 && lane_index() % 4 == 0) {
-          static_cast<float*>(task_.log_sums)[result_row(row)] =
-              total == 0 ? INFINITY : shifts_[n] * unit() + logf(total);
+          static_cast<float*>(task_.log_sums)[result_row(row)] = end.log_sum;
         }
       } else if constexpr (kByKeys) {
         const int64_t key = owner * task_.keys + row.index;
@@ -187,9 +186,13 @@ class Attender {
     return across_row(totals_[n], [](float a, float b) { return a + b; });
   }
 
+  __device__ bool has_cap() const {
+    return Shape::kTakesOptions && task_.softcap != 0;
+  }
+
   // Where they can, scores stay unscaled until they are exponents.
   __device__ bool scales_first() const {
-    return task_.bias.data != nullptr || !(static_cast<float>(task_.scale) > 0);
+    return task_.bias.data != nullptr || has_cap() || !(static_cast<float>(task_.scale) > 0);
   }
   __device__ float unit() const {
     return scales_first() ? 1 : static_cast<float>(task_.scale);
@@ -222,6 +225,13 @@ class Attender {
     if (scales_first()) {
       for_each(scores,
                [&](float& score, int, int, int) { score *= static_cast<float>(task_.scale); });
+    }
+    if (has_cap()) {
+      const auto cap = static_cast<float>(task_.softcap);
+      const float reciprocal = 1 / cap;
+      for_each(scores, [&](float& score, int, int, int) {
+        score = cap * tanh_by(score * reciprocal, [](float x) { return power_of_two(x * kLog2E); });
+      });
     }
     const auto add_bias = [&](auto number) {
       pairs.template with_bias<decltype(number)>(scores, task_.bias, &PairsOfRow::in_bias,
@@ -294,19 +304,27 @@ class Attender {
       return kByKeys ? array[pairs.streamed_row(slice, column)] : held[n];
     };
     const float scale = unit();
-    for_each(weights, [&](float& weight, int n, int slice, int column) {
-      weight =
-          power_of_two((weight * scale - of_query(log_sums_, shifts_, n, slice, column)) * kLog2E);
-    });
     Squares grads = {};
     Rows::add_dots(grads, held_rows() + kHeld * Rows::kBytes, stage + kSecond);
     const auto dropped = pairs.dropped(task_);
-    for_each(grads, [&](float& grad, int n, int slice, int column) {
-      float& weight = element_of(weights, n, slice, column);
-      const float factor = dropped.factor(n, slice, column);
-      grad = weight * (grad * factor - of_query(deltas_, totals_, n, slice, column));
-      weight *= factor;
-    });
+    const auto differentiate = [&](const auto& slope_at) {
+      for_each(grads, [&](float& grad, int n, int slice, int column) {
+        float& weight = element_of(weights, n, slice, column);
+        const float probability = power_of_two(
+            (weight * scale - of_query(log_sums_, shifts_, n, slice, column)) * kLog2E);
+        const float factor = dropped.factor(n, slice, column);
+        grad = probability * slope_at(weight) *
+               (grad * factor - of_query(deltas_, totals_, n, slice, column));
+        weight = probability * factor;
+      });
+    };
+    if (has_cap()) {  // There is no bias then. A hidden pair's slope comes out as 0.
+      const float reciprocal = 1 / static_cast<float>(task_.softcap);
+      differentiate(
+          [=](float score) { return fmaxf(1 - score * reciprocal * score * reciprocal, 0); });
+    } else {
+      differentiate([](float) { return 1.0F; });
+    }
     if (const Matrices& bias = gradients_.bias; !kByKeys && bias.data != nullptr) {
       visible.fill_hidden(grads, 0);  // No other thread has the pairs that are left.
       return pairs.template with_bias<float>(grads, bias, &PairsOfRow::in_bias_gradient,

@@ -73,10 +73,11 @@ __global__ void join_attention(const __grid_constant__ AttentionTask task,
           join(its.at[0], its.at[1], its.at[2]);
         }
         const int64_t query = task.number(row.item) * task.queries + row.index;
-        sum *= total == 0 ? 0 : 1 / total;
+        const RowEnd<float> end = task.end_of_row(row.item, most, total);
+        sum *= end.factor;
         static_cast<typename Shape::Element*>(task.out)[query * task.value_depth + own] = sum;
         if (own == 0) {
-          static_cast<float*>(task.log_sums)[query] = total == 0 ? INFINITY : most + logf(total);
+          static_cast<float*>(task.log_sums)[query] = end.log_sum;
         }
         if (std::isnan(sum)) {
           atomicOr(plan.has_nan, 1U);

@@ -59,9 +59,17 @@ class Item {
     }
   }
 
-  __device__ T score(Pair pair) const {
+  // `slope` gets the derivative of the cap.
+  __device__ T score(Pair pair, T& slope) const {
     const Matrices& bias = task_.bias;
-    return dot(task_.q, task_.k, pair, task_.depth) * static_cast<T>(task_.scale) +
+    T scaled = dot(task_.q, task_.k, pair, task_.depth) * static_cast<T>(task_.scale);
+    slope = 1;
+    if (const auto cap = static_cast<T>(task_.softcap); cap != 0) {
+      const T tanh = tanh_by(scaled / cap, [](T x) { return std::exp(x); });
+      slope = 1 - tanh * tanh;
+      scaled = cap * tanh;
+    }
+    return scaled +
            (bias.data == nullptr ? 0 : task_.bias_at<Stored>(offset(bias, pair.query, pair.key)));
   }
 
@@ -71,11 +79,12 @@ class Item {
     return is_kept ? static_cast<T>(task_.dropout.factor) : 0;
   }
 
-  // The value's weight, or else the score's gradient.
-  __device__ T weight(Pair pair, bool of_value) const {
+  // The value's weight, or the gradient of the bias, or else that of the scaled product.
+  __device__ T weight(Pair pair, bool of_value, bool of_bias) const {
+    T slope;
     const int64_t row = first_row_ + pair.query;
-    const T probability = std::exp(score(pair) - static_cast<const T*>(task_.log_sums)[row]);
-    return probability *
+    const T probability = std::exp(score(pair, slope) - static_cast<const T*>(task_.log_sums)[row]);
+    return probability * (of_value || of_bias ? 1 : slope) *
            (of_value ? dropout(pair)
                      : dot(gradients_.grad, task_.v, pair, task_.value_depth) * dropout(pair) -
                            static_cast<const T*>(gradients_.deltas)[row]);
@@ -193,7 +202,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     T sum = 0;
     T results[kColumnsPerLane] = {};
     item.for_each_pair(false, at.row, warp.lane(), [&](Pair pair) {
-      const T score = pair.is_visible ? item.score(pair) : -INFINITY;
+      T slope;
+      const T score = pair.is_visible ? item.score(pair, slope) : -INFINITY;
       const T most = warp.reduce(std::fmax(largest, score), [](T a, T b) { return larger(a, b); });
       const T shift = most == -INFINITY ? 0 : most;
       const T power = std::exp(score - shift);
@@ -206,9 +216,10 @@ __global__ void __launch_bounds__(kThreads, 1)
       item.add_rows(warp, task.v, pair.is_visible ? pair.key : -1,
                     pair.is_visible ? power * item.dropout(pair) : 0, at.columns, results);
     });
-    store_row<Stored>(task.out, row, at.columns, results, sum == 0 ? 0 : 1 / sum);
+    const RowEnd<T> end = task.end_of_row(at.owner, largest, sum);
+    store_row<Stored>(task.out, row, at.columns, results, end.factor);
     if (at.columns.begin == 0) {
-      static_cast<T*>(task.log_sums)[row] = sum == 0 ? INFINITY : largest + std::log(sum);
+      static_cast<T*>(task.log_sums)[row] = end.log_sum;
     }
   }
 }
@@ -242,7 +253,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       const int64_t number = at.owner * members + turn / rows;
       const Item<Stored> item(task, gradients, of_bias ? gradients.by_bias(number) : number);
       item.for_each_pair(by_key, at.row + turn % rows, warp.lane(), [&](Pair pair) {
-        const T weight = pair.is_visible ? item.weight(pair, of_value) : 0;
+        const T weight = pair.is_visible ? item.weight(pair, of_value, of_bias) : 0;
         if (!of_bias) {
           const int64_t other = by_key ? pair.query : pair.key;
           item.add_rows(warp, operand, pair.is_visible ? other : -1, weight, at.columns, sums);

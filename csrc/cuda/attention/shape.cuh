@@ -27,7 +27,7 @@ struct AttentionTile {
   static constexpr bool kIsForward = kResult == AttentionResult::Output;
   static constexpr bool kByKeys = is_by_keys(kResult);
   static constexpr int kHeld = kHeldSlices;
-  static constexpr bool kTakesOptions = kHeld == 1;  // A bias and dropout.
+  static constexpr bool kTakesOptions = kHeld == 1;  // A bias, a cap and dropout.
   static constexpr int kResident = kIsHalf<T> && kRowWidth == 64 && kHeld == 1 && !kByKeys ? 3 : 1;
   // Of the result. Registers hold no more, so wider rows take their scores again for each part.
   static constexpr int kColumns = smaller(kRowWidth, kByKeys && !kIsHalf<T> ? 64 : 128);

@@ -155,7 +155,7 @@ void attend(Stream stream, Result result, const AttentionTask& task,
   }
   // A warp with twice the rows reads each key half as often. The bits are the same.
   if constexpr (kIsHalf<T> && kWidth <= 128) {
-    if (task.bias.data == nullptr && task.dropout.seed == nullptr &&
+    if (task.bias.data == nullptr && task.dropout.seed == nullptr && task.softcap == 0 &&
         plan.marked_rows % (2 * kFragment) == 0 && plan.line_rows >= kMostWarps * 2 * kFragment) {
       return in(AttentionTile<T, kWidth, Result::Output, 2>{});
     }
@@ -175,6 +175,7 @@ bool suits_tiles(const AttentionTask& task, const AttentionGradients& gradients)
                                            : has_vector_rows<c10::Half>(operand, width));
   };
   return larger(task.depth, task.value_depth) <= kWidest &&
+         (task.softcap == 0 || task.bias.data == nullptr) &&
          larger(task.queries, task.keys) < kLongest &&
          larger(task.bias.row_stride, task.bias.column_stride) < kLongest &&
          larger(task.block_rows, task.block_columns) <= kLargestBlock &&

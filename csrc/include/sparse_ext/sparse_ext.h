@@ -48,7 +48,15 @@ at::Tensor softmax(const at::Tensor& s, int64_t dim = -1);
 at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                      const at::Tensor& mask, std::optional<double> scale = std::nullopt,
                      const std::optional<at::Tensor>& bias = std::nullopt, bool is_causal = false,
-                     double dropout_p = 0);
+                     double dropout_p = 0, std::optional<double> softcap = std::nullopt,
+                     const std::optional<at::Tensor>& sinks = std::nullopt);
+// As with return_lse=True.
+std::tuple<at::Tensor, at::Tensor> attention_with_lse(
+    const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
+    std::optional<double> scale = std::nullopt,
+    const std::optional<at::Tensor>& bias = std::nullopt, bool is_causal = false,
+    double dropout_p = 0, std::optional<double> softcap = std::nullopt,
+    const std::optional<at::Tensor>& sinks = std::nullopt);
 
 at::Tensor add(const at::Tensor& a, const at::Tensor& b, const at::Scalar& alpha = 1);
 at::Tensor mul(const at::Tensor& a, const at::Tensor& b);
