@@ -91,6 +91,22 @@ struct Aggregation {
   int64_t* near = nullptr;  // For each row: the largest key among its neighbours.
 };
 
+// x @ y for CSR matrices with int32 indices, pattern and values in one pass.
+struct WholeProduct {
+  SquareMatrix x;  // Neither need be square.
+  SquareMatrix y;
+  int64_t* starts = nullptr;  // Gets the counts, which `allocate` then scans.
+  std::function<AssemblyTask::Arrays()> allocate;
+};
+
+// Doubles in rows without gaps.
+struct TallMatrix {
+  double* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t stride = 0;
+};
+
 struct SolverKernels {
   void (*step_cg)(Stream, const CgStep&);
   // Makes vector number `step` of the basis orthonormal to those before it. For step 0 it is the
@@ -110,10 +126,15 @@ struct SolverKernels {
   // Writes each row's root, or -1 for a row with no strong entry.
   void (*join_roots)(Stream, const Aggregation&, int64_t* roots);
 
-  // These two are null on a GPU.
+  // The rest is null on a GPU.
   std::shared_ptr<const Factors> (*factor)(FactorTask&, Interruption&) = nullptr;
   // ILU(0): L below the diagonal, and U from it on. Returns the first row with no pivot, or -1.
   int64_t (*factor_incompletely)(const SquareMatrix&, int64_t block, void* out) = nullptr;
+  void (*multiply_whole)(Stream, const WholeProduct&) = nullptr;
+  // out = x @ y, or `out` plus that, and out = x^T @ y. For so few columns they have about twice
+  // the speed of some BLAS, and their bits do not depend on threads.
+  void (*multiply_tall)(Stream, TallMatrix x, TallMatrix y, TallMatrix out, bool adds) = nullptr;
+  void (*correlate_tall)(Stream, TallMatrix x, TallMatrix y, TallMatrix out) = nullptr;
 };
 
 }  // namespace sparse_ext

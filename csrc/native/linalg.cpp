@@ -229,7 +229,10 @@ std::vector<Tensor> prepared(const LinearSystem& a, bool is_multigrid) {
 
 // The arrays of a RaggedSparse that no later change of the operand touches.
 std::vector<Tensor> snapshot(const LinearSystem& a) {
-  return {a.matrix.indices[0].clone(), a.matrix.indices[1].clone(), a.matrix.values.clone()};
+  const ScalarType dtype =
+      fits_int32(a.matrix.format.rows(), a.matrix.nse()) ? at::kInt : at::kLong;
+  const auto copy = [&](size_t i) { return a.matrix.indices[i].to(dtype, false, /*copy=*/true); };
+  return {copy(0), copy(1), a.matrix.values.clone()};
 }
 
 // For Python, whose operands may be of either kind: see `operands`.

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 
+#include "ops/new_pattern.h"
 #include "ops/regroup.h"
 
 namespace sparse_ext {
@@ -57,8 +58,22 @@ Tensor Csr::times_matrix(const Tensor& matrix) const {
                        /*column_major_out=*/false, {});
 }
 
-Csr Csr::times(const Csr& other) const {
+Csr Csr::times(const Device& device, const Csr& other) const {
   const Format to{Layout::SparseCsr, {rows(), other.width}};
+  if (const auto kernel = solvers_of(device).multiply_whole;
+      kernel != nullptr && plain.dtype() == at::kInt && other.plain.dtype() == at::kInt) {
+    NewPattern out(device, to, at::kInt);
+    const Tensor starts = device.zeros({rows() + 1});
+    Tensor sums;
+    const auto allocate = [&] {
+      device.inclusive_scan(starts);
+      out.allocate_from(starts);
+      sums = device.empty(out.plain.sizes(), values.scalar_type());
+      return AssemblyTask::Arrays{index_array(out.plain), sums.mutable_data_ptr()};
+    };
+    device.run(kernel, WholeProduct{view(), other.view(), data_of<int64_t>(starts), allocate});
+    return with_owner({out.compressed, out.plain, sums, other.width});
+  }
   const auto [new_offsets, new_plain, largest] = ops::product_pattern(
       {offsets, plain}, {other.offsets, other.plain}, to.encode(), values.element_size(),
       c10::promoteTypes(plain.scalar_type(), other.plain.scalar_type()));
@@ -78,13 +93,13 @@ Csr Csr::adjoint(const Device& device) const {
   Pattern pattern(device, {offsets, plain}, flipped);
   const Regrouped sorted = Regrouping(flipped, {}, /*may_list_lines=*/false).apply(device, pattern);
   return with_owner(
-      {sorted.offsets, sorted.plain, values.index_select(0, sorted.order).conj_physical(), rows()});
+      {sorted.offsets, sorted.plain, ops::take(values, sorted.order).conj_physical(), rows()});
 }
 
 Csr Csr::filtered(const Tensor& keep) const {
   const auto [new_offsets, new_plain, source, largest] =
       ops::filter({offsets, plain}, format().encode(), keep, std::nullopt);
-  return with_owner({new_offsets, new_plain, values.index_select(0, source), width});
+  return with_owner({new_offsets, new_plain, ops::take(values, source), width});
 }
 
 Tensor Csr::mirrored_values() const {

@@ -21,7 +21,7 @@ struct Csr {
 
   Tensor times_vectors(const Tensor& vectors) const;
   Tensor times_matrix(const Tensor& matrix) const;  // (width, columns), with a row-major result.
-  Csr times(const Csr& other) const;
+  Csr times(const Device& device, const Csr& other) const;
   Csr adjoint(const Device& device) const;
   Csr filtered(const Tensor& keep) const;
   Tensor mirrored_values() const;  // Those of A^H at the entries of A.

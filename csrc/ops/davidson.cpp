@@ -38,11 +38,12 @@ class Davidson {
       const auto [thetas, coefficients] =
           at::linalg_eigh(projected_.slice(0, 0, used_).slice(1, 0, used_));
       const Tensor leading = coefficients.slice(1, 0, block_);
-      const Tensor x = basis().mm(leading);
+      const Tensor x = combined(basis(), leading);
       const Tensor r =
           pencil_.times_a(x).addcmul_(pencil_.times_m(x), thetas.slice(0, 0, block_), -1);
       values_ = on_host(thetas.slice(0, 0, block_));
-      const std::vector<double> residuals = on_host(column_norms(r) / column_norms(x));
+      const std::vector<double> residuals =
+          on_host(pencil_.has_mass() ? column_norms(r) / column_norms(x) : column_norms(r));
       const double worst = *std::max_element(residuals.begin(), residuals.begin() + k_);
       polished += worst <= loosest_ * scale() ? 1 : 0;
       if (worst <= tolerance() || used_ == pencil_.size() ||
@@ -88,7 +89,42 @@ class Davidson {
     return std::clamp(1e-8 * spread(), 64 * epsilon_of(at::kDouble) * scale(), loosest_ * scale());
   }
 
-  static Tensor column_norms(const Tensor& x) { return at::real(x.mH().mm(x).diagonal()).sqrt(); }
+  Tensor column_norms(const Tensor& x) const { return at::real(overlaps(x, x).diagonal()).sqrt(); }
+
+  // Blocks of n rows have no gaps within a row.
+  bool has_kernels_for(const Tensor& x) const {
+    constexpr int64_t kWidest = 256;
+    return solvers_of(pencil_.device).multiply_tall != nullptr && !x.is_complex() &&
+           x.size(1) <= kWidest;
+  }
+
+  static TallMatrix as_tall(const Tensor& x) {
+    return {data_of<double>(x), x.size(0), x.size(1), x.stride(0)};
+  }
+
+  // x @ small, which is added to `out` if there is one.
+  Tensor combined(const Tensor& x, const Tensor& small, Tensor out = {}) const {
+    const bool adds = out.defined();
+    if (!has_kernels_for(x)) {
+      return adds ? out.addmm_(x, small) : x.mm(small);
+    }
+    const Tensor right = small.contiguous();
+    out = adds ? out : pencil_.device.empty({x.size(0), small.size(1)}, at::kDouble);
+    pencil_.device.run(solvers_of(pencil_.device).multiply_tall, as_tall(x), as_tall(right),
+                       as_tall(out), adds);
+    return out;
+  }
+
+  // x^H @ y
+  Tensor overlaps(const Tensor& x, const Tensor& y) const {
+    if (!has_kernels_for(x)) {
+      return x.mH().mm(y);
+    }
+    Tensor out = pencil_.device.empty({x.size(1), y.size(1)}, at::kDouble);
+    pencil_.device.run(solvers_of(pencil_.device).correlate_tall, as_tall(x), as_tall(y),
+                       as_tall(out));
+    return out;
+  }
 
   std::vector<double> on_host(const Tensor& numbers) const {
     const Tensor copy = pencil_.device.read_on_host(numbers.contiguous());
@@ -143,7 +179,7 @@ class Davidson {
       const Tensor last = at::constant_pad_nd(previous_, {0, 0, 0, used_ - previous_.size(0)});
       kept = std::get<0>(at::linalg_qr(at::cat({kept, last}, 1)));
     }
-    const Tensor vectors = basis().mm(kept);
+    const Tensor vectors = combined(basis(), kept);
     const Tensor small = kept.mH().mm(projected_.slice(0, 0, used_).slice(1, 0, used_).mm(kept));
     used_ = kept.size(1);
     basis().copy_(vectors);
@@ -156,9 +192,9 @@ class Davidson {
     constexpr double kDependent = 1e-13;  // An eigenvalue of the columns' scaled Gram matrix.
     constexpr int kMostPasses = 4;
     for (int pass = 0; pass < kMostPasses; ++pass) {
-      const Tensor overlap = basis().mH().mm(pencil_.times_m(x));
-      x.addmm_(basis(), overlap, 1, -1);
-      const Tensor gram = x.mH().mm(pencil_.times_m(x));
+      const Tensor overlap = overlaps(basis(), pencil_.times_m(x));
+      combined(basis(), -overlap, x);
+      const Tensor gram = overlaps(x, pencil_.times_m(x));
       const Tensor squares = at::real(gram.diagonal());
       const Tensor scales = squares.abs().rsqrt().nan_to_num_(0, 0, 0);
       const auto [weights, rotation] = at::linalg_eigh(gram * scales * scales.unsqueeze(1));
@@ -172,13 +208,13 @@ class Davidson {
       }
       const Tensor transform =
           scales.unsqueeze(1) * rotation.slice(1, dropped) * weights.slice(0, dropped).rsqrt();
-      x = x.mm(transform);
+      x = combined(x, transform);
       // A pass that had little to take out has lost no digits.
       const double taken = number_on_host<double>(overlap.mm(transform).abs().square().sum());
       if (taken < 4 && sizes[dropped] > 0.1) {
         const int64_t first = std::exchange(used_, used_ + x.size(1));
         basis_.slice(1, first, used_).copy_(x);
-        const Tensor coupling = basis().mH().mm(pencil_.times_a(x));
+        const Tensor coupling = overlaps(basis(), pencil_.times_a(x));
         projected_.slice(0, 0, used_).slice(1, first, used_).copy_(coupling);
         projected_.slice(0, first, used_).slice(1, 0, used_).copy_(coupling.mH());
         return true;

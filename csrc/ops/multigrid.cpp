@@ -104,11 +104,11 @@ std::vector<Tensor> multigrid_levels(const Device& device, const Csr& finest) {
       return arrays;
     }
     const Csr prolongator =
-        smoother.times(tentative_prolongator(device, matrix, aggregates, count));
+        smoother.times(device, tentative_prolongator(device, matrix, aggregates, count));
     const Csr restrictor = prolongator.adjoint(device);
     append(prolongator);
     append(restrictor);
-    matrix = restrictor.times(matrix.times(prolongator));
+    matrix = restrictor.times(device, matrix.times(device, prolongator));
     noise = ops::add_at(noise, aggregates, count);
   }
 }

@@ -21,6 +21,8 @@ class Pencil {
   Tensor times_a(const Tensor& x) const { return a_.times_matrix(x); }
   Tensor times_m(const Tensor& x) const { return m_ ? m_->times_matrix(x) : x; }
 
+  bool has_mass() const { return m_.has_value(); }
+
   // Makes precondition() about (A - shift * M)^-1, if that is definite: by a Cholesky factor of at
   // most `most_operations`, or on a GPU by multigrid. Otherwise it returns why not.
   Outcome::Verdict shift_to(double shift, double most_operations);

@@ -21,7 +21,7 @@ int64_t zeros_of_merging(const Group& child, const Group& parent) {
 
 // Merging spares the child's update and its overhead, and costs operations on zeros.
 bool is_worth_merging(const Group& child, const Group& parent) {
-  constexpr int64_t kZerosForANode = 48;
+  constexpr int64_t kZerosForANode = 24;
   constexpr int64_t kOperationsForAnAddition = 8;
   const int64_t added = zeros_of_merging(child, parent);
   const int64_t zeros = added + child.zeros + parent.zeros;
@@ -30,7 +30,7 @@ bool is_worth_merging(const Group& child, const Group& parent) {
   if (added <= kZerosForANode && zeros <= 4 * kZerosForANode) {
     return true;
   }
-  return 8 * zeros <= entries &&
+  return 16 * zeros <= entries &&
          static_cast<double>(added) * static_cast<double>(pivots + parent.border) <=
              static_cast<double>(kOperationsForAnAddition) *
                  static_cast<double>(child.border * child.border);

@@ -54,6 +54,9 @@ const SolverKernels& solver_kernels() {
     SolverKernels kernels = portable::solver_kernels<TeamExecutor>(solve_triangular);
     kernels.factor = factor;
     kernels.factor_incompletely = factor_incompletely;
+    kernels.multiply_whole = multiply_whole;
+    kernels.multiply_tall = multiply_tall;
+    kernels.correlate_tall = correlate_tall;
     return kernels;
   }();
   return table;

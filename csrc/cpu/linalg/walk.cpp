@@ -6,7 +6,8 @@ namespace sparse_ext::cpu::linalg {
 
 void release_pages(void* data, size_t bytes) {
   constexpr size_t kLargestPage = size_t{1} << 16;
-  if (bytes >= kLargeAllocation) {  // It then starts at a page.
+  constexpr size_t kWorthTheFaults = size_t{1} << 20;
+  if (bytes >= kWorthTheFaults && std::align(kLargestPage, kLargestPage, data, bytes) != nullptr) {
     madvise(data, bytes / kLargestPage * kLargestPage, MADV_DONTNEED);
   }
 }

@@ -55,7 +55,7 @@ class Pool {
   }
 
  private:
-  static constexpr int kClasses = 16;  // Larger buffers get their exact size, and are not kept.
+  static constexpr int kClasses = 15;  // Larger buffers get their exact size, and are not kept.
   std::array<std::vector<Buffer>, kClasses> unused_;
 };
 
