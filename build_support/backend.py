@@ -1,9 +1,11 @@
-"""setuptools' build backend, which asks for the torch that the target environment already has.
+"""setuptools' build backend, which builds against the torch that the target environment already has.
 
-An isolated build would otherwise compile against the newest torch, and the result would not load.
+An isolated build would otherwise compile against PyPI's torch, which may be another release, or
+for another CUDA version.
 """
 
 import site
+import sys
 import sysconfig
 from importlib import metadata
 from typing import Any
@@ -28,16 +30,21 @@ __all__ = [
 ]
 
 
-def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
+def _installed_torch() -> metadata.Distribution | None:
     # Isolation takes these folders off sys.path, but the interpreter is still the target's.
     folders = [sysconfig.get_path("platlib"), *site.getsitepackages()]
     if site.ENABLE_USER_SITE:
         folders.insert(0, site.getusersitepackages())
-    installed = next(iter(metadata.distributions(name="torch", path=folders)), None)
-    if installed is None:
-        return ["torch>=2.11"]
-    # Without its local part (+cpu, +cu130), which the default index does not serve.
-    return [f"torch=={installed.version.split('+')[0]}"]
+    return next(iter(metadata.distributions(name="torch", path=folders)), None)
+
+
+# Each hook runs in a process of its own. Last on the path, so the isolated setuptools still wins.
+if (_TORCH := _installed_torch()) is not None:
+    sys.path.append(str(_TORCH.locate_file("")))
+
+
+def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
+    return ["torch>=2.11"] if _TORCH is None else []
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

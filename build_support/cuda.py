@@ -10,6 +10,7 @@ import torch
 from torch.utils import cpp_extension
 
 SWITCH = "SPARSE_EXT_CUDA"
+FEWEST = {(7, 5), (8, 0)}  # Tensor-core tiles need the second.
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,10 @@ def _nvcc_version() -> str | None:
     return found[1] if found else None
 
 
-def _torchs_capabilities() -> set[tuple[int, int]]:
-    """torch.cuda.get_arch_list() is empty unless a GPU is visible, so a header is read."""
-    headers = (Path(folder, "ATen/cuda/CUDAConfig.h") for folder in cpp_extension.include_paths())
-    text = "".join(header.read_text() for header in headers if header.is_file())
-    return {(int(major), int(minor)) for major, minor in re.findall(r"code=sm_(\d+)(\d)", text)}
-
-
 def default_architectures() -> str:
-    """Those of the visible GPUs, or else torch's own. The last also serves later GPUs."""
+    """Those of the visible GPUs, or else the fewest that serve all. The PTX is for later GPUs."""
     visible = {torch.cuda.get_device_capability(gpu) for gpu in range(torch.cuda.device_count())}
-    capabilities = sorted(visible or _torchs_capabilities())
-    if not capabilities:
-        raise SystemExit("no GPU is visible, and torch names none: set TORCH_CUDA_ARCH_LIST")
-    return ";".join(f"{major}.{minor}" for major, minor in capabilities) + "+PTX"
+    return ";".join(f"{major}.{minor}" for major, minor in sorted(visible or FEWEST)) + "+PTX"
 
 
 def _obstacle(nvcc: str | None) -> str | None:
@@ -67,5 +58,11 @@ def choose_cuda() -> CudaChoice:
     if obstacle := _obstacle(nvcc):
         if switch == "1":
             raise SystemExit(f"{SWITCH}=1 was set, but {obstacle}")
+        if torch.cuda.device_count() > 0:  # pip would hide a mere message.
+            raise SystemExit(
+                f"torch sees a GPU, but {obstacle}. Install the toolkit for CUDA "
+                f"{torch.version.cuda} and run `CUDA_HOME=/path/to/it pip install .`, or build for "
+                f"the CPU alone with `{SWITCH}=0 pip install .`"
+            )
         return CudaChoice(omitted_because=obstacle)
     return CudaChoice(nvcc, os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures())

@@ -104,11 +104,38 @@ def test_the_default_architectures(monkeypatch):
     from build_support.cuda import default_architectures
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    torchs = re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags())
-    assert default_architectures().replace(".", "") == ";".join(torchs) + "+PTX"
+    assert default_architectures() == "7.5;8.0+PTX"
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(12, 0), (7, 5), (7, 5)].__getitem__)
     assert default_architectures() == "7.5;12.0+PTX"
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="torch is not a CUDA build")
+def test_a_gpu_with_no_fitting_nvcc_stops_the_build(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from build_support import cuda
+
+    monkeypatch.delenv(cuda.SWITCH, raising=False)
+    monkeypatch.setattr(cuda, "_nvcc_version", lambda: "9.2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert "nvcc is for CUDA 9.2" in cuda.choose_cuda().omitted_because
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(SystemExit, match="SPARSE_EXT_CUDA=0 pip install"):
+        cuda.choose_cuda()
+    monkeypatch.setenv(cuda.SWITCH, "0")
+    assert cuda.choose_cuda().version is None
+
+
+def test_an_isolated_build_uses_the_installed_torch():
+    program = """
+import importlib.util, sys, setuptools.build_meta
+sys.path[:] = [folder for folder in sys.path if not folder.endswith("-packages")]
+assert importlib.util.find_spec("torch") is None
+from build_support import backend
+print(backend.get_requires_for_build_wheel(), importlib.util.find_spec("torch").origin)
+"""
+    requirements, origin = python("-c", program).stdout.split()
+    assert (requirements, Path(origin).resolve()) == ("[]", Path(torch.__file__).resolve())
 
 
 @pytest.mark.integration
