@@ -1,7 +1,8 @@
 """A test that takes `device` runs on the CPU, the emulated GPU, and a GPU if there is one."""
 
 import os
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -31,6 +32,21 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-kernel", action="store_true", help="fail unless every CUDA kernel is launched"
     )
+    parser.addoption("--one-in", type=int, default=1, help="of each test's cases on each device")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps a fixed, scattered choice, with at least one case of every test."""
+    step, cases = config.getoption("one_in"), defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        cases[item.nodeid.split("[")[0], parameters.get("device")].append(item.nodeid)
+    kept = {
+        name
+        for names in cases.values()
+        for name in sorted(names, key=lambda name: zlib.crc32(name.encode()))[::step]
+    }
+    items[:] = [item for item in items if item.nodeid in kept]
 
 
 def pytest_generate_tests(metafunc):
