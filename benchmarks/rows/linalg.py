@@ -19,14 +19,16 @@ from .structure import CSR
 SMOOTHING_TIME = 1e-4
 
 
-def rested():
-    """Each peer has its own pool of threads, which spins for a while after a call."""
-    time.sleep(0.21)
-    return ()
-
-
 def timed(run, prepare=tuple):
-    return Contender(run, lambda: (*prepare(), *rested()))
+    """Each peer has its own threads, which spin for a while after a call. So a contender waits for
+    those to sleep, and wakes its own with a call that is not timed."""
+
+    def warmed_up():
+        time.sleep(0.21)
+        run(*prepare())
+        return prepare()
+
+    return Contender(run, warmed_up)
 
 
 def as_tensors(result):

@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   do {
     int64_t theirs = turn;
-    for (; is_open; entry += step) {
-      theirs = entry == end ? turn + 1 : turn_of(pattern.plain[entry]);
+    for (;; entry += step) {
+      theirs = !is_open || entry == end ? turn + 1 : turn_of(pattern.plain[entry]);
       if (theirs >= turn) {
         break;
       }

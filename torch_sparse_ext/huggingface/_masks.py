@@ -12,6 +12,7 @@ from transformers import masking_utils
 from .._core.arguments import run
 from .._core.library import ops
 from .._functional.attention import block_mask
+from .._functional.conversion import to_ragged
 from .._functional.masks import with_matrices_of
 from .._internals.tensors import map_tensors
 from .._ragged.array import RaggedSparse
@@ -81,6 +82,11 @@ def range_mask(firsts: Tensor, ends: Tensor, present: Tensor | None, keys: int) 
     """`firsts` and `ends` are `(batch, queries)`, and `present` `(batch, keys)`. All broadcast."""
     batch = max(len(each) for each in (firsts, ends, present) if each is not None)
     queries = firsts.shape[1]
+    if queries == 1:  # One row of flags takes a quarter of the calls.
+        places = torch.arange(keys, device=firsts.device)
+        flags = (places >= firsts) & (places < ends)
+        flags = (flags if present is None else flags & present).view(batch, 1, 1, keys)
+        return to_ragged(flags, torch.sparse_bsr, blocksize_for(queries))
     rows = [
         None if x is None else x.expand(batch, -1).unsqueeze(1) for x in (firsts, ends, present)
     ]

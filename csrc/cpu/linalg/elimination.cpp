@@ -97,7 +97,8 @@ Indices with_hubs_last(const Graph& graph, const Ordering& ordering) {
   if (std::ranges::all_of(vertices, is_ordinary)) {
     return ordering(graph);
   }
-  const Index count = graph.size() - count_of(std::ranges::stable_partition(vertices, is_ordinary));
+  const auto hubs = std::stable_partition(vertices.begin(), vertices.end(), is_ordinary);
+  const auto count = static_cast<Index>(hubs - vertices.begin());
   const Indices numbers = inverse_of(vertices);
   Graph rest;
   for (Index v = 0; v < count; ++v) {
@@ -112,7 +113,7 @@ Indices with_hubs_last(const Graph& graph, const Ordering& ordering) {
   for (Index& v : order) {
     v = vertices[v];
   }
-  order.insert(order.end(), vertices.begin() + count, vertices.end());
+  order.insert(order.end(), hubs, vertices.end());
   return order;
 }
 
