@@ -1,4 +1,5 @@
 import argparse
+import importlib.util
 import subprocess
 import sys
 import warnings
@@ -16,7 +17,6 @@ from .rows import (  # noqa: F401
     gpu_layers,
     gpu_products,
     layers,
-    linalg,
     models,
     products,
     solvers,
@@ -25,6 +25,11 @@ from .tools import measure, reports
 from .tools.attention_lengths import lengths
 from .tools.sweep import sweep
 from .workload import GPU_ROWS, ROWS, Setting
+
+if importlib.util.find_spec("scipy") is None:
+    print("SciPy is not installed, so there are no rows for linear algebra.")
+else:
+    from .rows import linalg  # noqa: F401
 
 TABLES = ("peers", "overhead", "scaling", "sweep", "lengths")
 

@@ -1,4 +1,4 @@
-"""setuptools' build backend, which builds against the torch that the target environment already has.
+"""setuptools' build backend, which builds against the torch that the environment already has.
 
 An isolated build would otherwise compile against PyPI's torch, which may be another release, or
 for another CUDA version.

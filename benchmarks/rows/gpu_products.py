@@ -1,5 +1,6 @@
 """Products and reductions at a GPU's sizes, on even patterns and on those with one huge line."""
 
+import itertools
 import math
 
 import torch
@@ -132,9 +133,9 @@ for name, (side, function) in ON_A_HUGE_LINE.items():
     gpu_row(f"one huge line: {name}", block=side, operation=function)(huge_line)
 
 
-@gpu_row("50 steps of conjugate gradients")
+@gpu_row("conjugate gradients to 1e-8")
 def conjugate_gradients(setting):
-    """The same Python loop over each product, in float64, on a grid of 200^3 at a GPU's scale."""
+    """In float64, on a grid of 200^3 at a GPU's scale. The peer looks at every eighth residual."""
     side = 25 * setting.scale
     nodes = torch.arange(side**3).view(side, side, side)
     edges = torch.cat(
@@ -147,13 +148,18 @@ def conjugate_gradients(setting):
 
     def solve(matrix):
         x, residual, direction, norm = torch.zeros_like(b), b.clone(), b.clone(), b @ b
-        for _ in range(50):
+        goal = 1e-16 * norm
+        for count in itertools.count(1):
             image = matrix @ direction
             step = norm / (direction @ image)
             x.addcmul_(direction, step)
             residual.addcmul_(image, step, value=-1)
             norm, before = residual @ residual, norm
             direction = torch.addcmul(residual, direction, norm / before)
-        return x
+            if count % 8 == 0 and norm <= goal:
+                return x
 
-    return Workload(Contender(lambda: solve(r)), {"cuSPARSE": Contender(lambda: solve(padded))})
+    return Workload(
+        Contender(lambda: tse.linalg.cg(r, b, rtol=1e-8)),
+        {"cuSPARSE": Contender(lambda: solve(padded))},
+    )

@@ -1,6 +1,7 @@
 #include "ops/csr.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 
 #include "ops/new_pattern.h"
 #include "ops/regroup.h"
@@ -100,6 +101,11 @@ Csr Csr::filtered(const Tensor& keep) const {
   const auto [new_offsets, new_plain, source, largest] =
       ops::filter({offsets, plain}, format().encode(), keep, std::nullopt);
   return with_owner({new_offsets, new_plain, ops::take(values, source), width});
+}
+
+Tensor Csr::diagonal() const {
+  const Tensor places = at::arange(rows(), offsets.options().dtype(at::kLong)).mul_(width + 1);
+  return ops::take(values, ops::find({offsets, plain}, format().encode(), places));
 }
 
 Tensor Csr::mirrored_values() const {

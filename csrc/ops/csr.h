@@ -24,6 +24,7 @@ struct Csr {
   Csr times(const Device& device, const Csr& other) const;
   Csr adjoint(const Device& device) const;
   Csr filtered(const Tensor& keep) const;
+  Tensor diagonal() const;
   Tensor mirrored_values() const;  // Those of A^H at the entries of A.
   // The largest entry of A - A^H, over the largest of A. The host waits.
   double asymmetry() const;

@@ -99,7 +99,7 @@ Outcome::Verdict Pencil::shift_to(double shift, double most_operations) {
     }
     factors_ = std::move(factors);
   } else {
-    if (number_on_host<double>(at::real(MeasuredRows(device, shifted).diagonal).min()) <= 0) {
+    if (number_on_host<double>(at::real(shifted.diagonal()).min()) <= 0) {
       return Outcome::NotDefinite;
     }
     cycle_ =

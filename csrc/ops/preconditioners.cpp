@@ -69,10 +69,13 @@ int64_t first_zero(const Tensor& diagonal) {
   return number_on_host<int64_t>(place.where(is_zero > 0, -1));
 }
 
-Preconditioner jacobi(const Device& device, const Csr& matrix) {
-  const MeasuredRows rows(device, matrix);
-  const Tensor sizes = rows.others.where(rows.others > 0, 1).to(rows.diagonal.dtype());
-  return by_weights(rows.diagonal.where(rows.diagonal != 0, sizes).reciprocal());
+Preconditioner jacobi(const Csr& matrix) {
+  Tensor divisors = matrix.diagonal();
+  if (first_zero(divisors) >= 0) {
+    const Tensor sizes = ops::sum_lines(matrix.values.abs(), matrix.offsets, std::nullopt);
+    divisors = divisors.where(divisors != 0, sizes.where(sizes > 0, 1));
+  }
+  return by_weights(divisors.reciprocal());
 }
 
 Preconditioner preconditioner_for(const SquareBatch& batch, const Csr& matrix, Preconditioning kind,
@@ -83,7 +86,7 @@ Preconditioner preconditioner_for(const SquareBatch& batch, const Csr& matrix, P
     return by_weights(device.empty({matrix.rows()}, dtype).fill_(1));
   }
   if (kind == Preconditioning::Jacobi) {
-    return jacobi(device, matrix);
+    return jacobi(matrix);
   }
   if (kind == Preconditioning::Function) {
     return by_function(batch, state, adjoint);
@@ -118,7 +121,7 @@ std::vector<Tensor> ops::prepare(const Tensor& values, at::TensorList indices, S
     return {own.offsets, own.plain, own.values};
   }
   const int64_t failed =
-      is_multigrid ? first_zero(MeasuredRows(device, matrix).diagonal)
+      is_multigrid ? first_zero(matrix.diagonal())
                    : factor_incompletely(matrix.view(), size, own.values.mutable_data_ptr());
   SPARSE_CHECK_LINALG(failed < 0, batch.name_of(failed / size), " has no usable pivot in row ",
                       failed % size, ", and this preconditioner swaps no rows; use solve");

@@ -15,7 +15,7 @@ Tensor solve_triangle(const Device& device, const Csr& matrix, int64_t block, So
 int64_t first_zero(const Tensor& diagonal);
 
 // A row with a zero there is divided by the sum of its sizes.
-Preconditioner jacobi(const Device& device, const Csr& matrix);
+Preconditioner jacobi(const Csr& matrix);
 
 // multigrid.cpp. Levels are plain arrays, so that they can be saved. The host waits several times
 // for each.

@@ -8,7 +8,7 @@ Tensor solve_by_substitution(const SquareBatch& batch, const Csr& matrix, SolveM
                              bool adjoint, const Tensor& vectors) {
   const int64_t size = batch.size();
   const bool is_unit = has_unit_diagonal(method);
-  const int64_t zero = is_unit ? -1 : first_zero(MeasuredRows(batch.device, matrix).diagonal);
+  const int64_t zero = is_unit ? -1 : first_zero(matrix.diagonal());
   if (zero >= 0) {
     require_regular({Outcome::Singular, zero % size, 0}, batch.name_of(zero / size));
   }

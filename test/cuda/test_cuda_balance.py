@@ -10,6 +10,7 @@ from oracle import BSR, COO, CSC, CSR
 
 PROCESSORS = 132  # An H100's.
 SHORT = 100_000  # Instructions of a warp that one block may have, however little the others do.
+LONG = 3_000_000  # Of a whole launch: a few microseconds of a full H100.
 SIDE = 2**15
 
 
@@ -40,6 +41,7 @@ def assert_balanced(call):
         call()
     assert loads
     assert [load for load in loads if load.most_work > max(SHORT, load.work / 50)] == []
+    assert [load for load in loads if load.work > LONG and load.blocks < 2 * PROCESSORS] == []
 
 
 OPERATORS = {
@@ -149,3 +151,12 @@ def test_attention_with_a_global_token(emulation):
     mask = tse.RaggedSparse(grid.compressed_indices, grid.plain_indices, blocks, (8192, 8192), BSR)
     x = torch.randn(8192, 8).bfloat16().requires_grad_()
     assert_balanced(lambda: tse.attention(x, x, x, mask).sum().backward())
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("kind", ["even", "one line"])
+@pytest.mark.parametrize("method", [tse.linalg.cg, tse.linalg.gmres])
+def test_iterations(emulation, method, kind):
+    r = pattern(kind)[0] * 1e-6
+    A, b = r + r.mT + tse.eye(SIDE), torch.randn(SIDE)
+    assert_balanced(lambda: method(A, b, rtol=1e-2))

@@ -102,6 +102,11 @@ def test_the_backward_error_on_a_grid(dtype, shift):
     assert backward_error(A, linalg.solve(A, b), b) < 64
 
 
+def test_a_matrix_with_every_entry():
+    dense, b = torch.randn(130, 130).double() + 30 * torch.eye(130), torch.randn(130).double()
+    check_against_torch(linalg.solve, torch.linalg.solve, sparse(dense), dense, b)
+
+
 def test_growth_in_the_factor_is_refined_away():
     dense = (
         (torch.eye(24) - 0.9 * torch.ones(24, 24).tril(-1))

@@ -167,6 +167,7 @@ def test_autocast_and_inference_mode():
                 linalg.cg(A, b, preconditioner="amg"),
                 linalg.gmres(A, b),
             )
+            results += (linalg.gmres(A, b, preconditioner=lambda r: r / 4),)
             values = linalg.eigsh(A, 1).eigenvalues
-        assert_close(results, [expected] * 3, rtol=1e-4, atol=1e-4)
+        assert_close(results, [expected] * 4, rtol=1e-4, atol=1e-4)
         assert_close(values, torch.linalg.eigvalsh(A.to_dense())[:1])

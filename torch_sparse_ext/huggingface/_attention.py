@@ -120,7 +120,7 @@ def sparse_attention(
             )
         bounds = cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = _implied_mask(query, lengths, causal, sliding_window, bounds)
     else:
         mask, bias = _given_mask(attention_mask, *lengths)
