@@ -195,6 +195,7 @@ def test_an_ill_conditioned_matrix_is_solved_where_its_dtype_allows():
     )
     with pytest.raises(LinAlgError, match="singular"):
         linalg.solve(sparse(hilbert.float()), hilbert.sum(1).float())
+    assert linalg.slogdet(grid(10**5, dtype=torch.float32)).sign == 1
 
 
 def test_cholesky_refuses_other_matrices():

@@ -157,6 +157,17 @@ def test_compile(backend):
     assert "sparse_ext::new analysis" not in [event.name for event in profile.events()]
 
 
+@pytest.mark.integration
+def test_what_breaks_a_graph_still_runs():
+    def function(A, b):
+        by_name, by_function = (linalg.cg(A, 2 * b, preconditioner=p) for p in ("amg", torch.neg))
+        return by_name + by_function + linalg.eigsh(A, 1).eigenvalues
+
+    torch.compiler.reset()
+    A, b = systems.grid(4, 4), torch.randn(16).double()
+    assert_close(torch.compile(function, backend="aot_eager")(A, b), function(A, b))
+
+
 def test_autocast_and_inference_mode():
     A, b = systems.grid(5, 5, dtype=torch.float32), torch.randn(25)
     expected = torch.linalg.solve(A.to_dense(), b)

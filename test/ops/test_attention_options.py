@@ -141,6 +141,15 @@ def test_compile():
     assert_close(*results)
 
 
+@pytest.mark.integration
+def test_a_document_mask_in_a_compiled_function():
+    def function(x, ids):
+        return tse.attention(x, x, x, tse.document_mask(ids + 1)).sin()
+
+    inputs = torch.randn(1, 2, 40, 8), torch.arange(40)[None] // 7
+    assert_close(torch.compile(function, backend="aot_eager")(*inputs), function(*inputs))
+
+
 def test_a_torch_mask_and_bad_options():
     q, k, v = torch.randn(3, 2, 4, 8)
     mask = torch.ones(4, 4, dtype=torch.bool).tril().to_sparse_csr()

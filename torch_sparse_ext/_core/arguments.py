@@ -71,6 +71,17 @@ def takes_numpys_names(function: F) -> F:
     return renaming  # type: ignore[return-value]
 
 
+def breaks_the_graph(function: F) -> F:
+    """As torch.compiler.disable, which would take seconds to import Dynamo for everyone."""
+
+    @functools.wraps(function)
+    def untraced(*arguments: Any, **options: Any) -> Any:
+        own = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return own(*arguments, **options)
+
+    return untraced  # type: ignore[return-value]
+
+
 def wrapped_dim(name: str, dim: int, rank: int) -> int:
     dim = integer(name, "a dimension", dim)
     rank = max(rank, 1)  # As in torch, a scalar has a dimension 0.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from .._core.arguments import block_sides, integer, integers, run
+from .._core.arguments import block_sides, breaks_the_graph, integer, integers, run
 from .._core.formats import Blocksize
 from .._core.library import ops
 from .._ragged.array import RaggedSparse, Sparse
@@ -110,7 +110,7 @@ def window_mask(
     return with_matrices_of(RaggedSparse._from_operator(arrays, torch.sparse_bsr), lengths)
 
 
-@torch.compiler.disable
+@breaks_the_graph
 def document_mask(
     ids: Tensor,
     *,

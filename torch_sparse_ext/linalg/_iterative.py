@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import integer
+from .._core.arguments import breaks_the_graph, integer
 from .._core.library import ops
 from .._functional.conversion import to_ragged
 from .._functional.diagonals import eye
@@ -39,13 +39,13 @@ class Preconditioner:
 Preconditioning = str | Preconditioner | Function | None
 
 
-@torch.compiler.disable
+@breaks_the_graph
 def amg(A: Sparse) -> Preconditioner:
     """Smoothed-aggregation multigrid, for Laplacians and other scalar elliptic problems."""
     return Preconditioner(A, "amg")
 
 
-@torch.compiler.disable
+@breaks_the_graph
 def ilu(A: Sparse) -> Preconditioner:
     """Incomplete LU on A's own pattern, with no pivoting. For the CPU."""
     return Preconditioner(A, "ilu")
@@ -119,7 +119,7 @@ def _iterate(
     return _iterate_with_function(name, operator, A, b, options, preconditioner)
 
 
-@torch.compiler.disable
+@breaks_the_graph
 def _iterate_with_function(
     name: str, operator: Any, A: Sparse, b: Tensor, options: tuple[Any, ...], function: Function
 ) -> Tensor:

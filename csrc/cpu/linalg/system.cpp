@@ -166,6 +166,7 @@ template <class T>
 Outcome System<T>::judge_conditioning(Interruption& interruption) const {
   constexpr double kLargestError = 1.0 / 16;
   constexpr double kSame = 1.0 / 16;
+  constexpr double kRoundedZero = 1e-2;
   const Index size = matrix_.size();
   const Scales& scales = factor_.scales;
   Outcome smallest{Outcome::Regular, 0, HUGE_VAL};
@@ -205,7 +206,8 @@ Outcome System<T>::judge_conditioning(Interruption& interruption) const {
   if (is_finite(error.by_norms) && of_correction <= kLargestError * of_x) {
     return {};
   }
-  smallest.verdict = of_difference <= kSame * of_x ? Outcome::Singular : Outcome::NearlySingular;
+  const bool is_singular = of_difference <= kSame * of_x && smallest.amount < kRoundedZero;
+  smallest.verdict = is_singular ? Outcome::Singular : Outcome::NearlySingular;
   return smallest;
 }
 
