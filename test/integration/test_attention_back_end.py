@@ -117,7 +117,7 @@ def test_from_pretrained_and_checkpointing(no_pairs, tmp_path):
     assert_same_training_step((sparse, eager), inputs_for("left padding"))
 
 
-def test_a_compiled_model():
+def test_a_compiled_model(no_pairs):
     (sparse, eager), inputs = pair_of("mistral", num_hidden_layers=1), inputs_for("right padding")
     compiled = torch.compile(sparse, backend="eager")
     assert_close(compiled(**inputs).logits[0], eager(**inputs).logits[0], rtol=1e-3, atol=1e-4)

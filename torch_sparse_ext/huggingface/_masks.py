@@ -18,15 +18,26 @@ from .._internals.tensors import map_tensors
 from .._ragged.array import RaggedSparse
 from ._mask_functions import Ranges
 
-# What asks for no element.
+# Methods that read no element, and properties that do.
 _ABOUT_THE_TENSOR = {
-    Tensor.size,
-    Tensor.dim,
-    Tensor.numel,
-    Tensor.is_floating_point,
-    Tensor.__len__,
+    "__len__",
+    "dim",
+    "element_size",
+    "numel",
+    "size",
+    "storage_offset",
+    "stride",
+    "untyped_storage",
 }
-_PROPERTIES = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_meta"}
+_VIEWS = {"data", "H", "imag", "mH", "mT", "real", "T"}
+
+
+def _reads_elements(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "") in _VIEWS
+    is_question = name.lstrip("_").startswith("is_") and name != "is_nonzero"
+    return not (is_question or name in _ABOUT_THE_TENSOR)
 
 
 class ModelMask(Tensor):
@@ -58,8 +69,7 @@ class ModelMask(Tensor):
         cls, function: Any, types: Any, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
         options = options or {}
-        getter = getattr(getattr(function, "__self__", None), "__name__", None)
-        if function in _ABOUT_THE_TENSOR or getter in _PROPERTIES:
+        if not _reads_elements(function):
             return super().__torch_function__(function, types, arguments, options)
         if function in (Tensor.contiguous, Tensor.detach, Tensor.to) and isinstance(
             arguments[0], cls
