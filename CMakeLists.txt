@@ -39,6 +39,12 @@ foreach(folder ${unity_folders})
   set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 set_target_properties(sparse_ext PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# For `make sanitized`, whose time is mostly the optimizer's. Only kernels that will run get it.
+if(CMAKE_BUILD_TYPE STREQUAL Sanitized)
+  file(GLOB_RECURSE kernels csrc/cpu/*.cpp)
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O1)
+  set_source_files_properties(csrc/cpu/simd/${SPARSE_EXT_IDLE_SET}.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+endif()
 target_link_libraries(sparse_ext PUBLIC sparse_ext::libtorch)
 target_link_options(sparse_ext PRIVATE -fopenmp)
 # torch's folder is named outright, because CMake omits a link path inside the source tree (.venv).

@@ -83,7 +83,8 @@ format: $(ENVIRONMENT)
 SANITIZED := $(CURDIR)/build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 CONFIGURE = cmake -G Ninja --log-level=ERROR -Wno-dev -DCMAKE_CXX_FLAGS="$(SANITIZERS)" \
-	-DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED="-O1"
+	-DCMAKE_BUILD_TYPE=Sanitized
+IDLE_SET = $(if $(shell grep -m1 -ow avx512vl /proc/cpuinfo),avx2,avx512)
 RUN_SANITIZED = cd $(SANITIZED) && \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=2048 \
 	UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive \
@@ -91,7 +92,8 @@ RUN_SANITIZED = cd $(SANITIZED) && \
 	$(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON))
 
 sanitized: build emulation
-	@$(CONFIGURE) -S . -B $(SANITIZED)/cmake -DSPARSE_EXT_CUDA=OFF -DCMAKE_PREFIX_PATH=$(TORCH)
+	@$(CONFIGURE) -S . -B $(SANITIZED)/cmake -DSPARSE_EXT_CUDA=OFF -DCMAKE_PREFIX_PATH=$(TORCH) \
+		-DSPARSE_EXT_IDLE_SET=$(IDLE_SET)
 	@cmake --build $(SANITIZED)/cmake -j$(JOBS)
 	@rm -rf $(SANITIZED)/torch_sparse_ext && cp -r torch_sparse_ext $(SANITIZED)/
 	@cp $(SANITIZED)/cmake/libsparse_ext.so $(SANITIZED)/torch_sparse_ext/_C.so

@@ -15,6 +15,7 @@ int __syncthreads_or(int);
 void __syncwarp(unsigned = ~0U);
 unsigned __ballot_sync(unsigned, int);
 int __popc(unsigned);
+float __fdividef(float, float);
 int __ffs(int);
 int __clz(int);
 int __popcll(unsigned long long);

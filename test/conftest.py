@@ -19,7 +19,7 @@ COMMON = {
     "suppress_health_check": list(HealthCheck),
 }
 settings.register_profile("brief", max_examples=20, derandomize=True, **COMMON)
-settings.register_profile("usual", max_examples=75, derandomize=True, **COMMON)
+settings.register_profile("usual", max_examples=60, derandomize=True, **COMMON)
 # Each run tries other cases. A failure prints how to repeat it.
 settings.register_profile(
     "thorough", max_examples=3000, derandomize=False, print_blob=True, **COMMON

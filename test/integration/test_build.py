@@ -68,6 +68,7 @@ def test_the_lesser_instruction_sets(capability):
             "-m",
             "not integration",
             "--hypothesis-profile=brief",
+            "--one-in=2",
             "-p",
             "no:cacheprovider",
             *files,

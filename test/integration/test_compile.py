@@ -293,7 +293,11 @@ def test_opcheck_on_every_component_operator():
         for layout in (CSR, BSC):
             layer = sparse_layer(SHAPE, layout, compact=True)
             layer(x[0], torch.tensor([3, 7])).sum().backward()
-    assert {function.name() for function, _ in record.calls} == component_names("CPU")
+        A = tse.diag(torch.arange(1.0, 5, dtype=torch.float64, requires_grad=True))
+        results = tse.linalg.solve(A, A.values), *tse.linalg.eigsh(A, 2), tse.linalg.slogdet(A)[1]
+        sum(each.sum() for each in results).backward()
+    untraceable = {"sparse_ext::_prepare"}  # The number of its results depends on the data.
+    assert {function.name() for function, _ in record.calls} == component_names("CPU") - untraceable
     products = torch.ops.sparse_ext._multiply.default, torch.ops.sparse_ext._sample.default
     one_for_each_layout = {
         (
@@ -308,7 +312,8 @@ def test_opcheck_on_every_component_operator():
         for function, arguments in record.calls
     }
     for (function, *_), arguments in one_for_each_layout.items():
-        is_differentiable = "attention_backward" not in function.name()
+        constant = "_attention_backward", "_factor", "_inverse_at_entries"
+        is_differentiable = not function.name().endswith(constant)
         if not is_differentiable:
             arguments = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
         elif "attention" in function.name():

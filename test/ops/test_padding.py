@@ -178,6 +178,8 @@ def test_the_table_has_every_function_that_takes_a_sparse_tensor():
         "amin",
         "to_scipy",
         "window_mask",
+        "document_mask",
+        "linalg",  # Its own tests take padded batches.
         "collate",
         "extend_torch",
         "eye",

@@ -228,9 +228,9 @@ class Attender {
     }
     if (has_cap()) {
       const auto cap = static_cast<float>(task_.softcap);
-      const float reciprocal = 1 / cap;
+      const float rate = 2 * kLog2E / cap;
       for_each(scores, [&](float& score, int, int, int) {
-        score = cap * tanh_by(score * reciprocal, [](float x) { return power_of_two(x * kLog2E); });
+        score = cap - __fdividef(2 * cap, 1 + power_of_two(score * rate));
       });
     }
     const auto add_bias = [&](auto number) {

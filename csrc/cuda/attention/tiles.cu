@@ -169,13 +169,14 @@ bool suits_tiles(const AttentionTask& task, const AttentionGradients& gradients)
   constexpr int64_t kLongest = 1 << 29;
   constexpr int64_t kLargestBlock = 1 << 12;
   constexpr int64_t kWidest = 256;
+  constexpr double kLargestCap = 64;  // A capped score is off by some roundings of the cap.
   const auto has_vectors = [&](const Matrices& operand, int64_t width) {
     return operand.data == nullptr ||
            (task.element == Element::Float ? has_vector_rows<float>(operand, width)
                                            : has_vector_rows<c10::Half>(operand, width));
   };
   return larger(task.depth, task.value_depth) <= kWidest &&
-         (task.softcap == 0 || task.bias.data == nullptr) &&
+         (task.softcap == 0 || (task.bias.data == nullptr && task.softcap <= kLargestCap)) &&
          larger(task.queries, task.keys) < kLongest &&
          larger(task.bias.row_stride, task.bias.column_stride) < kLongest &&
          larger(task.block_rows, task.block_columns) <= kLargestBlock &&

@@ -198,6 +198,7 @@ float flushed(float a) {
 void add_special_reals(InstructionSet& set) {
   set["rcp.approx.ftz.f64"] = each(
       [](double a) { return std::bit_cast<double>(std::bit_cast<uint64_t>(1 / a) >> 32 << 32); });
+  set["div.approx.f32"] = each([](float a, float b) { return std::abs(b) > 0x1p126F ? 0 : a / b; });
   set["ex2.approx.f32"] = each([](float a) { return std::exp2(a); });
   set["ex2.approx.ftz.f32"] = each([](float a) { return flushed(std::exp2(flushed(a))); });
   set["fma.rm.f32"] = {[](const Step& step) {
