@@ -71,14 +71,14 @@ def test_tiles_of_single_elements(kernels):
 
 @pytest.mark.integration
 def test_attention_tiles(compiled_code, kernels):
-    """The count includes the code for a bias and for hidden pairs, which most steps skip."""
+    """The count includes the code for a bias, a cap and hidden pairs, which most steps skip."""
     tiles = kernels("attend_tiles<")
     assert len(tiles) == 31
     for kernel in tiles:
         assert kernel.stack_bytes == 0, kernel.name
         for loop in kernel.main_loops():
             assert loop.count("LDSM") > 0, kernel.name
-            assert loop.unit == "HMMA" and loop.instructions_per_unit <= 21, kernel.name
+            assert loop.unit == "HMMA" and loop.instructions_per_unit <= 27, kernel.name
         whole = compiled_code.Loop(kernel.code)
         assert whole.stages >= 2 and whole.count("LDGSTS") > 0, kernel.name
 

@@ -81,7 +81,7 @@ class Lister {
     int64_t count = 0;
 #pragma GCC unroll 4
     for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
-      const uint64_t place = plain[entry] - span.begin;
+      const uint64_t place = static_cast<uint64_t>(plain[entry]) - span.begin;
       SPARSE_REQUIRE(place < static_cast<uint64_t>(span.size()), "plain_indices must be sorted",
                      "");
       hits[count] = static_cast<uint32_t>(entry - first);
