@@ -78,7 +78,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=1000)
     parser.add_argument("--model", nargs="?", const="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--model-tokens", type=int, default=8192)
+    parser.add_argument("--model-tokens", type=int, default=4096)
     options = parser.parse_args()
     tokens = options.tokens
     torch.manual_seed(0)
