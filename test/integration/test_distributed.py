@@ -149,7 +149,10 @@ def run_one_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     torch.save({name: job(folder / name) for name, job in JOBS.items()}, folder / f"{rank}.pt")
+    dist.barrier()
     dist.destroy_process_group()
+    # gloo's threads abort the process if they free a tensor while Python shuts down.
+    os._exit(0)
 
 
 def test_two_ranks_match_one_process(tmp_path):
