@@ -1,5 +1,5 @@
 // Dense @ dense at a pattern.
-#include "cuda/sddmm.cuh"
+#include "cuda/sddmm/sddmm.cuh"
 
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"

@@ -4,7 +4,7 @@
 // The band is a dense tile's left operand, in squares of 16x16, of which the missing ones are
 // neither loaded nor multiplied. Every warp has all rows and a few columns, so all do equal work.
 #include "cuda/kernels.h"
-#include "cuda/spmm_tiles.cuh"
+#include "cuda/spmm/spmm_tiles.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

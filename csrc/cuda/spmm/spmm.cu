@@ -1,7 +1,7 @@
 // Sparse @ dense. Each sum belongs to one thread or group, so nothing is atomic.
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
-#include "cuda/long_lines.cuh"
+#include "cuda/spmm/long_lines.cuh"
 #include "cuda/tile/general.cuh"
 
 namespace sparse_ext::cuda {

@@ -1,7 +1,7 @@
 // The masked product of blocks, in pipelined tiles. Blocks are cut into strips of 16 columns, and
 // neighbouring strips of a line share a tile, and so their rows of x.
 #include "cuda/kernels.h"
-#include "cuda/sddmm_tiles.cuh"
+#include "cuda/sddmm/sddmm_tiles.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

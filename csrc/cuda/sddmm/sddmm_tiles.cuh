@@ -1,7 +1,7 @@
 // What the two tiled kernels of the masked product share: a dense tile of x @ y.
 #pragma once
 
-#include "cuda/sddmm.cuh"
+#include "cuda/sddmm/sddmm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
 namespace sparse_ext::cuda {

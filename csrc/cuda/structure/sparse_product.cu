@@ -7,10 +7,10 @@
 #include "core/portable/sparse_product.h"
 
 #include "cuda/cuts.cuh"
-#include "cuda/exact_sums.cuh"
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
 #include "cuda/scratch.h"
+#include "cuda/structure/exact_sums.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/join.cuh"
-#include "cuda/spmm.cuh"
+#include "cuda/spmm/spmm.cuh"
 
 namespace sparse_ext::cuda {
 

@@ -2,8 +2,8 @@
 #include <atomic>
 
 #include "cuda/kernels.h"
-#include "cuda/long_lines.cuh"
-#include "cuda/spmm_tiles.cuh"
+#include "cuda/spmm/long_lines.cuh"
+#include "cuda/spmm/spmm_tiles.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

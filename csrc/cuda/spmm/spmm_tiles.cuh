@@ -1,7 +1,7 @@
 // What the tiled kernels of BSR @ dense share: the orders of their operands, and their stores.
 #pragma once
 
-#include "cuda/spmm.cuh"
+#include "cuda/spmm/spmm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
 namespace sparse_ext::cuda {

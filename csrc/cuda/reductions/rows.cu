@@ -4,8 +4,8 @@
 
 #include "cuda/block.cuh"
 #include "cuda/group.cuh"
-#include "cuda/huge_rows.cuh"
 #include "cuda/kernels.h"
+#include "cuda/reductions/huge_rows.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

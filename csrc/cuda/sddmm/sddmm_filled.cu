@@ -1,7 +1,7 @@
 // The masked product at a well filled pattern of single elements. A thread block computes a whole
 // tile of x @ y, and picks the pattern's entries from it.
 #include "cuda/kernels.h"
-#include "cuda/sddmm_tiles.cuh"
+#include "cuda/sddmm/sddmm_tiles.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The sums of the rows of values that each line has.
 #include "core/portable/repeats.h"
 #include "cuda/kernels.h"
-#include "cuda/line_sums.cuh"
+#include "cuda/reductions/line_sums.cuh"
 
 namespace sparse_ext::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include "cuda/cuts.cuh"
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
-#include "cuda/spmm.cuh"
+#include "cuda/spmm/spmm.cuh"
 #include "cuda/tile/main_loop.cuh"
 #include "cuda/tile/marked_rows.cuh"
 

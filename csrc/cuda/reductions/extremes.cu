@@ -3,7 +3,7 @@
 
 #include "cuda/executor.cuh"
 #include "cuda/kernels.h"
-#include "cuda/line_sums.cuh"
+#include "cuda/reductions/line_sums.cuh"
 
 namespace sparse_ext::cuda {
 namespace {
