@@ -189,6 +189,12 @@ struct Evidence {
   Tensor marks_are_whole;  // There are some, and no -0 elsewhere.
 };
 
+// One bool: whether some matrices have more flags than others, as those of an uneven batch do.
+Tensor are_uneven(const Tensor& flags, const Sparse& input) {
+  const Tensor counts = flags.view({-1, nse_of_each(input)}).sum(1);
+  return counts.ne(counts[0]).any();
+}
+
 Evidence evidence_on_host(const Sparse& input, const ValueBits& bits) {
   const int64_t nse = input.values.size(0);
   const LeadingZeros found = scan_leading_runs(input, bits);
@@ -253,9 +259,13 @@ Padding find_padding(const Sparse& input, Origin origin, const Padding& known) {
     return {seen.flags, seen.entries, known.doubt};
   }
   // A -0 elsewhere shows that these are not our marks. torch's `-s` or `abs` would have left none.
-  Padding padding = in_doubt(seen.has_zeros & ~seen.marks_are_whole);
-  if (!is_false(seen.marks_are_whole)) {
-    padding.flags = is_on_host ? seen.flags : seen.flags & seen.marks_are_whole;
+  // As many in each matrix may be data, such as the negated distance of the first point to itself.
+  const Tensor are_ours = is_false(seen.marks_are_whole)
+                              ? seen.marks_are_whole
+                              : seen.marks_are_whole & are_uneven(seen.flags, input);
+  Padding padding = in_doubt(seen.has_zeros & ~are_ours);
+  if (!is_false(are_ours)) {
+    padding.flags = is_on_host ? seen.flags : seen.flags & are_ours;
     padding.entries = seen.entries;
   }
   return padding;

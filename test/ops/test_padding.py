@@ -237,6 +237,17 @@ def test_a_zero_in_one_matrix_from_elsewhere_counts(device):
     assert tse.to_dense(tse.softmax(s)).tolist() == [[0.5, 0.5, 0]]
 
 
+@pytest.mark.parametrize("matrices", [1, 3])
+def test_a_minus_zero_in_every_matrix_from_elsewhere_is_an_error(host_device, matrices):
+    distances = torch.tensor([[0.0, 0, 2]]).expand(matrices, 1, 3)
+    offsets, columns = (torch.tensor([[0, 2]] * matrices) for _ in range(2))
+    s = torch.sparse_csr_tensor(offsets, columns, -distances[:, 0, ::2], distances.shape)
+    with pytest.raises(RuntimeError, match="keep_zeros=True"):
+        tse.softmax(s)
+    weights = tse.softmax(tse.to_ragged(s, CSR, keep_zeros=True)).values.view(matrices, 2)
+    assert_close(weights, (-distances[:, 0, ::2]).softmax(1))
+
+
 def test_padding_that_was_written_to_is_data():
     s = tse.to_sparse_csr(torch.tensor(UNEVEN))
     s.values().data[0, 0] = 2
