@@ -73,12 +73,22 @@ struct AttachmentSlot final : c10::BackendMeta {
 
   c10::intrusive_ptr<BackendMeta> clone(
       const c10::intrusive_ptr<BackendMeta>& self) const override {
-    attachment->on_alias();
+    ++aliases;
+    // `detach` gets here through the dispatcher, which then shares the version counter.
+    if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView)) {
+      has_unwatched_alias = true;
+    }
     return self;
   }
 
   const std::shared_ptr<Attachment> attachment;
+  mutable std::atomic<int64_t> aliases = 0;
+  mutable std::atomic<bool> has_unwatched_alias = false;
 };
+
+AttachmentSlot* slot_of(const Tensor& tensor) {
+  return dynamic_cast<AttachmentSlot*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+}
 
 void share_version(const Tensor& tensor, const Tensor& owner) {
   if (!tensor.is_inference() && !owner.is_inference()) {
@@ -314,8 +324,7 @@ Tensor autocast_lowered(const Tensor& tensor, c10::DeviceType device) {
 }
 
 std::shared_ptr<Attachment> attachment_of(const Tensor& tensor) {
-  const auto* slot =
-      dynamic_cast<AttachmentSlot*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  const AttachmentSlot* slot = slot_of(tensor);
   return slot != nullptr ? slot->attachment : nullptr;
 }
 
@@ -331,6 +340,20 @@ std::shared_ptr<Attachment> attachment_of(const Tensor& tensor,
     }
   }
   return attachment_of(tensor);
+}
+
+std::optional<int64_t> aliases_made_of(const Tensor& tensor) {
+  AttachmentSlot* slot = slot_of(tensor);
+  if (slot == nullptr) {
+    return 0;
+  }
+  if (slot->has_unwatched_alias) {
+    if (c10::raw::intrusive_ptr::use_count(slot) > 1) {
+      return std::nullopt;
+    }
+    slot->has_unwatched_alias = false;
+  }
+  return slot->aliases.load();
 }
 
 VersionWatch::VersionWatch(const Tensor& tensor)

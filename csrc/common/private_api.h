@@ -72,14 +72,16 @@ class WithoutAutocast {
 
 struct Attachment {
   virtual ~Attachment() = default;
-  // `.data`, `.detach()` or `.numpy()` made an alias, which has this attachment too.
-  virtual void on_alias() {}
 };
 
 // The slot is filled once. It stays empty if another library uses it.
 std::shared_ptr<Attachment> attachment_of(const Tensor& tensor);
 std::shared_ptr<Attachment> attachment_of(const Tensor& tensor,
                                           c10::function_ref<std::shared_ptr<Attachment>()> make);
+
+// How many aliases `.data` and `.detach()` have made of a tensor since it got an attachment, which
+// they share. Nothing while one from `.data` may be alive, since no counter sees its writes.
+std::optional<int64_t> aliases_made_of(const Tensor& tensor);
 
 // Follows a tensor's version counter without keeping its memory. Inference tensors have none.
 class VersionWatch {

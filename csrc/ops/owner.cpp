@@ -17,6 +17,8 @@ bool PatternOwner::Stamp::fits(const Tensor& index) const {
 PatternOwner::PatternOwner(at::TensorList trusted) {
   if (!trusted.empty()) {
     stamps_ = {Stamp(trusted[0]), Stamp(trusted[1])};
+    // Aliases are counted only for a tensor that has an attachment.
+    internals::attachment_of(trusted[0], [] { return std::make_shared<internals::Attachment>(); });
   }
 }
 
@@ -96,10 +98,15 @@ PatternOwner::Visit::Visit(const Device& device, at::TensorList indices) {
     return;
   }
   const std::lock_guard lock(owner_->mutex_);
-  if (owner_->was_aliased_.exchange(false)) {
+  const std::array aliases{internals::aliases_made_of(indices[0]),
+                           internals::aliases_made_of(indices[1])};
+  is_certain_ = aliases[0] && aliases[1] && owner_->fits(indices);
+  if (std::exchange(owner_->aliases_, aliases) != aliases) {
     owner_->doubt();
+    if (is_certain_) {  // These may be the aliases, with counters of their own.
+      owner_->stamps_ = {Stamp(indices[0]), Stamp(indices[1])};
+    }
   }
-  is_certain_ = owner_->fits(indices);
   // Another stream could read what is not yet written. It is also where mode="reduce-overhead"
   // warms up, in a pool of which nothing may be kept.
   may_keep_ = owner_->stream_ == device.stream() && (is_certain_ || !device.faults_are_fatal());

@@ -70,9 +70,6 @@ class PatternOwner final : public internals::Attachment {
 
   explicit PatternOwner(at::TensorList trusted);  // Both arrays, or neither.
 
-  // The alias may be `.data`, whose writes no counter sees.
-  void on_alias() override { was_aliased_ = true; }
-
  private:
   // Which memory an index array is, and at which version.
   class Stamp {
@@ -101,10 +98,10 @@ class PatternOwner final : public internals::Attachment {
   bool fits(at::TensorList indices) const;
   void doubt();
 
-  std::atomic<bool> was_aliased_ = false;
   std::mutex mutex_;  // For all below.
   std::array<Stamp, 2> stamps_;
-  Stream stream_ = nullptr;  // Of the last eager call.
+  std::array<std::optional<int64_t>, 2> aliases_{0, 0};  // Of each array, at the last call.
+  Stream stream_ = nullptr;                              // Of the last eager call.
   std::optional<int64_t> valid_width_;
   std::vector<Kept> kept_;
   std::shared_ptr<ProductCache> cache_;

@@ -200,6 +200,37 @@ def test_changed_indices_give_the_new_product(device, way, made_by):
             assert tse.matmul(ones, s).tolist() == expected
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize(
+    ("name", "contents", "expected"),
+    [("plain_indices", [2, 1], [0, 20, 1]), ("compressed_indices", [0, 2, 2], [1, 2, 0])],
+)
+def test_a_write_through_data_is_seen_at_any_time(device, name, contents, expected, is_kept):
+    r, x = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR), torch.tensor([1.0, 10])
+    kept = getattr(r, name).data if is_kept else None
+    for _ in range(3):
+        assert (x @ r).tolist() == [1, 20, 0]
+    (kept if is_kept else getattr(r, name).data).copy_(torch.tensor(contents))
+    assert (x @ r).tolist() == expected
+
+
+def test_a_write_to_an_alias_that_outlived_the_indices(device):
+    r, x = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR), torch.tensor([1.0, 10])
+    r = tse.RaggedSparse(r.compressed_indices, r.plain_indices.data, r.values, r.shape, CSR)
+    for _ in range(3):
+        assert (x @ r).tolist() == [1, 20, 0]
+    r.plain_indices[0] = 2
+    assert (x @ r).tolist() == [0, 20, 1]
+
+
+def test_a_kept_state_dict_costs_no_validation(device):
+    layer = sparse_layer()
+    step, state = stepper(layer, layer, (3, 5)), layer.state_dict()
+    step()
+    assert passes(step) == (0, 0)
+    assert state["weight.plain_indices"].data_ptr() == layer.weight.plain_indices.data_ptr()
+
+
 def test_a_new_tensor_on_changed_indices(device):
     offsets, columns = torch.tensor([0, 1, 2]), torch.tensor([0, 1])
     for new, expected in (([0, 1], [1, 2, 0]), ([2, 0], [2, 0, 1])):
@@ -279,7 +310,7 @@ def test_no_change_behind_every_counter_crashes_a_kernel(host_device, case, arra
     for value in (-1, 0, 9, 10**6, bits.min, bits.max):
         for place in (0, 2, -2, -1):
             r = case.build().clone()
-            hidden = oracle.arrays_of(r)[array].data
+            hidden = torch.from_dlpack(oracle.arrays_of(r)[array])
             for use in every_use(r, x):
                 use()
             hidden[place] = value
