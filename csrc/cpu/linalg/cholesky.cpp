@@ -197,5 +197,6 @@ Outcome factor_by_cholesky(const T* values, Factor<T>& factor, Interruption& int
 #define SPARSE_INSTANTIATE(T) \
   template Outcome factor_by_cholesky(const T*, Factor<T>&, Interruption&);
 SPARSE_FIELDS(SPARSE_INSTANTIATE)
+#undef SPARSE_INSTANTIATE
 
 }  // namespace sparse_ext::cpu::linalg

@@ -175,5 +175,6 @@ void Dense<T>::zero(Block<T> block) {
 
 #define SPARSE_INSTANTIATE(T) template struct Dense<T>;
 SPARSE_FIELDS(SPARSE_INSTANTIATE)
+#undef SPARSE_INSTANTIATE
 
 }  // namespace sparse_ext::cpu::linalg

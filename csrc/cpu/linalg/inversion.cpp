@@ -130,5 +130,6 @@ void invert_selected(const Factor<T>& factor, const Structure& matrix, T* out,
   template void invert_selected(const Factor<T>&, const Structure&, std::add_pointer_t<T>, \
                                 Interruption&);
 SPARSE_FIELDS(SPARSE_INSTANTIATE)
+#undef SPARSE_INSTANTIATE
 
 }  // namespace sparse_ext::cpu::linalg

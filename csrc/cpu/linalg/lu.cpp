@@ -350,5 +350,6 @@ Outcome factor_by_lu(const Structure& matrix, const T* values, double most_bytes
 #define SPARSE_INSTANTIATE(T) \
   template Outcome factor_by_lu(const Structure&, const T*, double, Factor<T>&, Interruption&);
 SPARSE_FIELDS(SPARSE_INSTANTIATE)
+#undef SPARSE_INSTANTIATE
 
 }  // namespace sparse_ext::cpu::linalg

@@ -206,5 +206,6 @@ void substitute(const Factor<T>& factor, const T* b, int64_t b_stride, T* x, int
   template void substitute(const Factor<T>&, const T*, int64_t, std::add_pointer_t<T>, int64_t, \
                            int64_t, bool, Interruption&);
 SPARSE_FIELDS(SPARSE_INSTANTIATE)
+#undef SPARSE_INSTANTIATE
 
 }  // namespace sparse_ext::cpu::linalg

@@ -318,5 +318,6 @@ void System<T>::invert_at_entries(T* out, Interruption& interruption) const {
 
 #define SPARSE_INSTANTIATE(T) template class System<T>;
 SPARSE_FIELDS(SPARSE_INSTANTIATE)
+#undef SPARSE_INSTANTIATE
 
 }  // namespace sparse_ext::cpu::linalg

@@ -8,7 +8,7 @@
 namespace sparse_ext::cpu {
 namespace {
 
-constexpr int64_t kStripRows = 32;  // Rows of x staged at a time.
+constexpr int64_t kStagedRows = 32;  // Rows of x staged at a time.
 // Results that wait in cache to be scaled and converted.
 constexpr int64_t kStretchElements = 8192;
 
@@ -115,7 +115,7 @@ class Sampler {
       const int64_t matrix = copy * pattern_.matrices + line / pattern_.lines;
       const int64_t within = line % pattern_.lines;
       const int64_t lines =
-          smaller(ceil_div(kStripRows, task_.block_rows), pattern_.lines - within);
+          smaller(ceil_div(kStagedRows, task_.block_rows), pattern_.lines - within);
       check_lines(pattern_, {line, line + lines}, task_.check);
       SPARSE_REQUIRE(pattern_.offsets[line] <= entry && entry < pattern_.offsets[line + 1] &&
                          round_.begin <= matrix && matrix < round_.end,

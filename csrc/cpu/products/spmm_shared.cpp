@@ -220,7 +220,7 @@ class StripWorker {
 };
 
 template <class Stored>
-void multiply(const SpmmTask& task) {
+void multiply_in_strips(const SpmmTask& task) {
   const double terms = static_cast<double>(task.pattern.nse * task.block_columns) *
                        static_cast<double>(task.matrix.count * task.columns) /
                        static_cast<double>(task.pattern.matrices);
@@ -237,9 +237,9 @@ void multiply(const SpmmTask& task) {
 }  // namespace
 
 void multiply_sharing_loads(const SpmmTask& task) {
-  (task.element == Element::Float  ? multiply<float>
-   : task.element == Element::Half ? multiply<c10::Half>
-                                   : multiply<c10::BFloat16>)(task);
+  (task.element == Element::Float  ? multiply_in_strips<float>
+   : task.element == Element::Half ? multiply_in_strips<c10::Half>
+                                   : multiply_in_strips<c10::BFloat16>)(task);
 }
 
 }  // namespace sparse_ext::cpu

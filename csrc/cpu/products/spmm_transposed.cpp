@@ -76,7 +76,7 @@ void scatter(const SpmmTask& task, int64_t item, Range rows, Range columns) {
 }
 
 template <class Stored>
-void multiply(const SpmmTask& task) {
+void multiply_by_scattering(const SpmmTask& task) {
   const Compressed& pattern = task.pattern;
   const int64_t lanes = simd::arithmetic<Stored>().lanes;
   const int64_t vectors = ceil_div(task.columns, lanes);
@@ -105,7 +105,7 @@ void multiply_transposed(Stream, const SpmmTask& task) {
   if (task.columns == 1) {
     return multiply_vector_transposed(task);
   }
-  with_real(task.element, [&](auto stored) { multiply<decltype(stored)>(task); });
+  with_real(task.element, [&](auto stored) { multiply_by_scattering<decltype(stored)>(task); });
 }
 
 }  // namespace sparse_ext::cpu

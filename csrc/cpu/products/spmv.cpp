@@ -9,7 +9,7 @@
 namespace sparse_ext::cpu {
 namespace {
 
-constexpr int64_t kStripRows = 64;
+constexpr int64_t kRowsAtOnce = 64;
 constexpr int64_t kWordBits = 64;
 
 // One thread's part.
@@ -25,7 +25,7 @@ class VectorWorker {
         words_(words),
         length_(words > 0 ? words * kWordBits
                           : pattern_.width * larger(task.block_columns, arithmetic_.lanes)),
-        strip_lines_(ceil_div(kStripRows, task.block_rows)),
+        strip_lines_(ceil_div(kRowsAtOnce, task.block_rows)),
         stride_(strip_lines_ * task.block_rows),
         vectors_(length_ * task.columns),
         sums_(stride_ * task.columns) {}
@@ -111,7 +111,7 @@ class VectorWorker {
     // that goes through a copy.
     const int64_t reach = length_ + arithmetic_.lanes;
     const int64_t tail = larger<int64_t>(pattern_.nse - reach, 0);
-    const Stored* rows[kStripRows];
+    const Stored* rows[kRowsAtOnce];
     for (int64_t line = lines.begin; line < lines.end; ++line) {
       const int64_t first = pattern_.checked_entries(line, line + 1).begin;
       if (first >= tail && std::exchange(copied_, values) != values) {
@@ -138,7 +138,7 @@ class VectorWorker {
     if (task_.bitmap != nullptr) {
       return task_.bitmap + lines.begin * words_;
     }
-    write_bits(pattern_, lines, flags_.reserve(length_), bits_.reserve(kStripRows * words_));
+    write_bits(pattern_, lines, flags_.reserve(length_), bits_.reserve(kRowsAtOnce * words_));
     return bits_.data();
   }
 
@@ -159,7 +159,7 @@ class VectorWorker {
 };
 
 template <class Stored>
-bool multiply(const SpmmTask& task, int64_t words) {
+bool multiply_few_columns(const SpmmTask& task, int64_t words) {
   const int64_t lines = task.matrix.count * task.pattern.lines;
   const double elements =
       static_cast<double>(task.pattern.nse * task.block_rows * task.block_columns) *
@@ -184,13 +184,14 @@ bool multiply(const SpmmTask& task, int64_t words) {
 bool multiply_by_bitmap(const SpmmTask& task) {
   bool has_served = false;
   with_real(task.element, [&](auto stored) {
-    has_served = multiply<decltype(stored)>(task, words_of_a_line(task.pattern));
+    has_served = multiply_few_columns<decltype(stored)>(task, words_of_a_line(task.pattern));
   });
   return has_served;
 }
 
 void multiply_by_block_dots(const SpmmTask& task) {
-  with_real(task.element, [&](auto stored) { multiply<decltype(stored)>(task, /*words=*/0); });
+  with_real(task.element,
+            [&](auto stored) { multiply_few_columns<decltype(stored)>(task, /*words=*/0); });
 }
 
 }  // namespace sparse_ext::cpu

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
 }
 
 template <class Shape>
-bool sample(Stream stream, const SddmmTask& task) {
+bool launch_whole_tiles(Stream stream, const SddmmTask& task) {
   using T = typename Shape::Element;
   if (!can_load_operands<T>(task)) {
     return false;
@@ -134,10 +134,10 @@ bool samples_whole_tiles(const SddmmTask& task) {
 
 bool sample_whole_tiles(Stream stream, const SddmmTask& task) {
   return task.element == Element::Float
-             ? sample<Tile<float, false, kFloatSide, kFloatSide>>(stream, task)
+             ? launch_whole_tiles<Tile<float, false, kFloatSide, kFloatSide>>(stream, task)
          : task.element == Element::Half
-             ? sample<Tile<c10::Half, true, kHalfSide, kHalfSide>>(stream, task)
-             : sample<Tile<c10::BFloat16, true, kHalfSide, kHalfSide>>(stream, task);
+             ? launch_whole_tiles<Tile<c10::Half, true, kHalfSide, kHalfSide>>(stream, task)
+             : launch_whole_tiles<Tile<c10::BFloat16, true, kHalfSide, kHalfSide>>(stream, task);
 }
 
 }  // namespace sparse_ext::cuda

@@ -110,7 +110,7 @@ void launch_tiles(Stream stream, const SddmmTask& task) {
 }
 
 template <class T, bool kUsesTensorCores>
-bool sample(Stream stream, const SddmmTask& task) {
+bool choose_tile(Stream stream, const SddmmTask& task) {
   if (!can_load_operands<T>(task) || address_of(task.keep) % kPerVector<T> != 0) {
     return false;
   }
@@ -130,7 +130,7 @@ bool sample(Stream stream, const SddmmTask& task) {
 bool sample_in_pipelined_tiles(Stream stream, const SddmmTask& task) {
   bool has_run = false;
   with_tile_arithmetic(task.element, task.allows_tf32, [&](auto stored, auto uses_tensor_cores) {
-    has_run = sample<decltype(stored), uses_tensor_cores>(stream, task);
+    has_run = choose_tile<decltype(stored), uses_tensor_cores>(stream, task);
   });
   return has_run;
 }

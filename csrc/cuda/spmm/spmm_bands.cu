@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(Band<T>::kBlockThreads, 1)
 // Each step loads a whole panel, so the pattern must be well filled. The tiles must be mostly full,
 // and leave few processors idle.
 template <class T>
-bool launch_if_it_pays(Stream stream, const SpmmTask& task) {
+bool launch_bands_if_they_pay(Stream stream, const SpmmTask& task) {
   using Shape = Band<T>;
   constexpr double kPlacesPerBlock = 8;
   const Compressed& pattern = task.pattern;
@@ -177,8 +177,9 @@ bool multiply_in_bands(Stream stream, const SpmmTask& task) {
   const bool fits = task.block_rows == kFragment && task.has_sorted_lines &&
                     task.pattern.nse * task.block_rows * task.block_columns / 8 <= kMostChunks &&
                     task.pattern.width * task.block_columns <= INT32_MAX;
-  return fits && (task.element == Element::Half ? launch_if_it_pays<c10::Half>(stream, task)
-                                                : launch_if_it_pays<c10::BFloat16>(stream, task));
+  return fits &&
+         (task.element == Element::Half ? launch_bands_if_they_pay<c10::Half>(stream, task)
+                                        : launch_bands_if_they_pay<c10::BFloat16>(stream, task));
 }
 
 }  // namespace sparse_ext::cuda

@@ -284,7 +284,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
 }
 
 template <class Shape>
-void launch_tiles(Stream stream, const SpmmTask& task) {
+void launch_bitmap_tiles(Stream stream, const SpmmTask& task) {
   using T = typename Shape::Element;
   const Product<T> p(task, 1, Shape::kColumns);
   const LineTiles tiles(p, Shape::kRows);
@@ -296,17 +296,17 @@ void launch_tiles(Stream stream, const SpmmTask& task) {
 // The wide tile spreads each value for four times as many columns, and pays if it is mostly full
 // and fills half a GPU. The choice shows in the bits, so it does not ask for this GPU's size.
 template <class T>
-void multiply(Stream stream, const SpmmTask& task) {
+void choose_bitmap_tile(Stream stream, const SpmmTask& task) {
   using Wide = BitmapTile<T, 2, 128, 4, 1, 2>;
   const int64_t columns = columns_each(task);
   const int64_t wide_tiles = task.matrix.count * ceil_div(task.pattern.lines, Wide::kRows) *
                              ceil_div(columns, Wide::kColumns);
   if (columns <= 8) {
-    launch_tiles<BitmapTile<T, 1, 8, 1, 8, 3>>(stream, task);
+    launch_bitmap_tiles<BitmapTile<T, 1, 8, 1, 8, 3>>(stream, task);
   } else if (columns <= Wide::kColumns * 3 / 4 || wide_tiles < kBusyBlocks / 4) {
-    launch_tiles<BitmapTile<T, 1, 32, 2, 4, 2>>(stream, task);
+    launch_bitmap_tiles<BitmapTile<T, 1, 32, 2, 4, 2>>(stream, task);
   } else {
-    launch_tiles<Wide>(stream, task);
+    launch_bitmap_tiles<Wide>(stream, task);
   }
 }
 
@@ -326,8 +326,8 @@ bool prefers_bitmap(const SpmmTask& task) {
 }
 
 void spmm_by_bitmap(Stream stream, const SpmmTask& task) {
-  task.element == Element::Half ? multiply<c10::Half>(stream, task)
-                                : multiply<c10::BFloat16>(stream, task);
+  task.element == Element::Half ? choose_bitmap_tile<c10::Half>(stream, task)
+                                : choose_bitmap_tile<c10::BFloat16>(stream, task);
 }
 
 }  // namespace sparse_ext::cuda

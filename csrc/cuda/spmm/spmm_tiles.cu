@@ -93,7 +93,7 @@ bool launch_if_it_pays(Stream stream, const SpmmTask& task) {
 }
 
 template <class T, bool kUsesTensorCores>
-bool multiply(Stream stream, const SpmmTask& task) {
+bool choose_tile(Stream stream, const SpmmTask& task) {
   if (!is_loadable<T>(task.values, 0) || !is_loadable<T>(task.dense, task.columns)) {
     return false;
   }
@@ -136,7 +136,7 @@ bool fits_pipelined_tiles(Element element, int64_t block_rows, int64_t block_col
 bool multiply_in_pipelined_tiles(Stream stream, const SpmmTask& task) {
   bool has_run = false;
   with_tile_arithmetic(task.element, task.allows_tf32, [&](auto stored, auto uses_tensor_cores) {
-    has_run = multiply<decltype(stored), uses_tensor_cores>(stream, task);
+    has_run = choose_tile<decltype(stored), uses_tensor_cores>(stream, task);
   });
   return has_run;
 }

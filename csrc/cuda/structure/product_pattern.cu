@@ -14,7 +14,7 @@ namespace sparse_ext::cuda {
 namespace {
 
 constexpr int kMostWordsPerLane = 32;
-constexpr int kSegmentWords = 8 * kWarp;  // Of a listed line's bitmap, for one warp.
+constexpr int kWordsOfAWarp = 8 * kWarp;  // Of a listed line's bitmap, for one warp.
 
 struct Listed {
   int64_t capacity;
@@ -132,7 +132,7 @@ __global__ void mark_listed(const __grid_constant__ SparseProductTask task, List
   const int64_t sharers = count == 0 ? 0 : larger<int64_t>(warp.count() / count, 1);
   for (int64_t i = warp.index(); i < count * sharers; i += warp.count()) {
     const Range xs = task.x.checked_line(listed.lines[i % count]);
-    unsigned* bits = listed.bits + i % count * listed.segments.value() * kSegmentWords;
+    unsigned* bits = listed.bits + i % count * listed.segments.value() * kWordsOfAWarp;
     const auto mark = [&](int64_t term, int64_t end, int64_t step) {
       for (; term < end; term += step) {
         const int64_t column = task.y.plain[term];
@@ -154,7 +154,7 @@ __global__ void mark_listed(const __grid_constant__ SparseProductTask task, List
 // A warp takes a segment. The columns are written in a launch after the one that counts.
 __global__ void read_listed(const __grid_constant__ SparseProductTask task, Listed listed,
                             bool writes, int64_t* starts) {
-  constexpr int kOwnWords = kSegmentWords / kWarp;
+  constexpr int kOwnWords = kWordsOfAWarp / kWarp;
   const Group warp(kWarp);
   for (int64_t i = warp.index(); i < listed.count() * listed.segments.value(); i += warp.count()) {
     const auto [number, segment] = listed.segments.split(i);
@@ -164,7 +164,7 @@ __global__ void read_listed(const __grid_constant__ SparseProductTask task, List
       before += listed.counts[n];
     }
     before = warp.sum(before);
-    const int count = list_columns(task, listed.bits + i * kSegmentWords + warp.lane() * kOwnWords,
+    const int count = list_columns(task, listed.bits + i * kWordsOfAWarp + warp.lane() * kOwnWords,
                                    kOwnWords, (segment * kWarp + warp.lane()) * kOwnWords * 32,
                                    writes ? task.out.offsets[line] + before : -1);
     if (!writes && warp.lane() == 0) {
@@ -181,7 +181,7 @@ __global__ void read_listed(const __grid_constant__ SparseProductTask task, List
 Listed room_for_heavy_lines(const SparseProductTask& task) {
   constexpr int64_t kFewestTerms = 4096;
   constexpr int64_t kMostLines = 4 * kBusyBlocks;
-  const int64_t segments = ceil_div(task.y.width, int64_t{kSegmentWords} * 32);
+  const int64_t segments = ceil_div(task.y.width, int64_t{kWordsOfAWarp} * 32);
   const auto entries = static_cast<double>(task.x.nse);
   const double mean_terms =
       static_cast<double>(task.y.nse) / static_cast<double>(larger<int64_t>(task.y.all_lines(), 1));
@@ -189,7 +189,7 @@ Listed room_for_heavy_lines(const SparseProductTask& task) {
   const int64_t capacity =
       task.x.nse + task.y.nse < kFewestTerms || segments == 0
           ? 0
-          : smaller(smaller(words / kSegmentWords / segments, kMostLines), task.x.all_lines());
+          : smaller(smaller(words / kWordsOfAWarp / segments, kMostLines), task.x.all_lines());
   const double share =
       entries * (1 + mean_terms) / static_cast<double>(larger<int64_t>(capacity, kBusyBlocks));
   return {capacity, larger(static_cast<int64_t>(share), kFewestTerms), Divisor(segments)};
@@ -199,7 +199,7 @@ void launch_pattern(Stream stream, const SparseProductTask& task, int64_t* start
   Listed listed = room_for_heavy_lines(task);
   const int64_t segments = listed.capacity * listed.segments.value();
   const int64_t words =
-      listed.capacity == 0 ? 0 : 1 + listed.capacity + ceil_div(segments * (kSegmentWords + 1), 2);
+      listed.capacity == 0 ? 0 : 1 + listed.capacity + ceil_div(segments * (kWordsOfAWarp + 1), 2);
   const Scratch<int64_t> memory(stream, words);
   if (words > 0) {
     Executor::zero(stream, memory.data(), words * 8);
