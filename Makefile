@@ -8,9 +8,9 @@ endif
 
 SHELL := bash -o pipefail
 JOBS ?= $(shell nproc)
-# With no GPU to build for, two architectures show that the kernels compile. torch's own are six.
+# With no GPU to build for, one architecture shows that the kernels compile.
 ifeq ($(shell nvidia-smi -L 2> /dev/null | grep ^GPU),)
-export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
+export TORCH_CUDA_ARCH_LIST ?= 8.0+PTX
 endif
 export MAX_JOBS ?= $(JOBS)
 TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")

@@ -25,22 +25,22 @@ RECORD = {
 }
 
 
-def sources(pattern: str) -> list[str]:
-    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(f"csrc/**/{pattern}"))
+def units(suffix: str) -> list[str]:
+    """A file for each folder, which includes its sources: headers take longer than most of those.
 
-
-def host_sources() -> list[str]:
-    """Each folder that uses tensors is compiled as one file, which takes a fifth of the time."""
-    apart = sources("*.cpp")
-    for folder in flags("unity_folders.txt"):
-        members = [name for name in apart if name.startswith(f"csrc/{folder}/")]
-        text = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in members)
-        whole = ROOT / "build" / "csrc" / f"{folder}.cpp"
-        if not whole.exists() or whole.read_text() != text:
-            whole.parent.mkdir(parents=True, exist_ok=True)
-            whole.write_text(text)
-        apart = [str(whole.relative_to(ROOT)), *(name for name in apart if name not in members)]
-    return apart
+    Each file in simd/ is for another instruction set, and stays apart.
+    """
+    sources = sorted((ROOT / "csrc").rglob(f"*{suffix}"))
+    found = [path for path in sources if path.parent.name == "simd"]
+    for folder in sorted({path.parent for path in sources if path not in found}):
+        members = (path.relative_to(ROOT / "csrc") for path in sources if path.parent == folder)
+        text = "".join(f'#include "{name}"\n' for name in members)
+        unit = (ROOT / "build" / folder.relative_to(ROOT)).with_suffix(suffix)
+        if not unit.exists() or unit.read_text() != text:
+            unit.parent.mkdir(parents=True, exist_ok=True)
+            unit.write_text(text)
+        found.append(unit)
+    return [str(path.relative_to(ROOT)) for path in found]
 
 
 def flags(name: str) -> list[str]:
@@ -75,7 +75,7 @@ if os.environ.get("SPARSE_EXT_FORBID_SPILLS") == "1":
 
 extension = (CUDAExtension if CUDA.version else CppExtension)(
     "torch_sparse_ext._C",
-    host_sources() + (sources("*.cu") if CUDA.version else []),
+    units(".cpp") + (units(".cu") if CUDA.version else []),
     include_dirs=[str(ROOT / "csrc"), str(ROOT / "csrc" / "include")],
     define_macros=[("SPARSE_EXT_WITH_CUDA", None)] if CUDA.version else [],
     extra_compile_args={"cxx": flags("cxx_flags.txt"), "nvcc": NVCC_FLAGS},
