@@ -44,15 +44,16 @@ double cost_by_lines(const SpmmTask& task, const Sizes& sizes) {
 }
 
 double cost_by_bitmap(const SpmmTask& task, const Sizes& sizes) {
-  const double spreading = sizes.lanes == 4 ? 8 : 1.6;  // Of a vector of cells, in each pass.
+  constexpr double kSpreading = 1.6;  // Of a vector of cells, in each pass.
   constexpr double kColumn = 0.8;
   const auto passes = static_cast<double>(ceil_div(task.columns, simd::kVectorsAtOnce));
-  return (spreading * passes + kColumn * static_cast<double>(task.columns)) /
+  return (kSpreading * passes + kColumn * static_cast<double>(task.columns)) /
          static_cast<double>(sizes.lanes);
 }
 
 bool suits_bitmap(const SpmmTask& task, const Sizes& sizes) {
   return sizes.has_plain_values && sizes.is_summed_in_float &&
+         simd::arithmetic<float>().multiply_bitmap != nullptr &&
          task.block_rows * task.block_columns == 1 && (!task.is_packed || task.bitmap != nullptr) &&
          cost_by_bitmap(task, sizes) < cost_by_lines(task, sizes);
 }

@@ -44,7 +44,7 @@ struct DenseColumns {
     if constexpr (kHasOneRow) {
       tiles.template strip<1>(0);
     } else {
-      for_each_strip(p.rows, tiles);
+      for_each_strip<T>(p.rows, tiles);
     }
   }
 };

@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kGroup = kLanes<float>;
 
+// With only four lanes, spreading costs more than reading indices does.
+#if SPARSE_VECTOR_BYTES > 16
 #if SPARSE_VECTOR_BYTES == 32
 // For each byte of the bitmap, the control of a shuffle. A control byte with its top bit set gives
 // 0.
@@ -43,7 +45,7 @@ template <class Stored>
 SPARSE_HD Vec<float> spread(const Stored* values, uint64_t bits) {
 #if SPARSE_VECTOR_BYTES == 64
   return _mm512_maskz_expand_ps(static_cast<__mmask16>(bits), load_as<float>(values));
-#elif SPARSE_VECTOR_BYTES == 32
+#else
   const auto* control = reinterpret_cast<const __m256i*>(kSpreads<Stored>.control[bits]);
   const __m128i low = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
   if constexpr (std::is_same_v<Stored, float>) {
@@ -54,16 +56,6 @@ SPARSE_HD Vec<float> spread(const Stored* values, uint64_t bits) {
   } else {
     return _mm256_cvtph_ps(_mm_shuffle_epi8(low, *reinterpret_cast<const __m128i*>(control)));
   }
-#else
-  Vec<float> result;
-  SPARSE_UNROLL
-  for (int lane = 0; lane < kGroup; ++lane) {
-    const uint64_t bit = bits >> lane & 1;
-    result[lane] = static_cast<float>(*values);
-    values += bit;
-  }
-  return (Vec<float>)((Vec<int32_t>)result &
-                      ((Vec<int32_t>{1, 2, 4, 8} & static_cast<int32_t>(bits)) != 0));
 #endif
 }
 
@@ -141,6 +133,7 @@ void multiply_bitmap(const BitmapProduct<Stored>& p) {
   static_assert(kKernels.size() == kVectorsAtOnce);
   kKernels[p.count - 1](p);
 }
+#endif
 
 }  // namespace
 }  // namespace sparse_ext::cpu::simd

@@ -12,17 +12,6 @@ constexpr int kFrontVectors = kIsComplex<T>      ? 1
                               : kRegisters == 32 ? 4
                                                  : 3;
 
-// Calls f(a constant equal to `count`), which is from 1 to kMost.
-template <int kMost, class F>
-SPARSE_HD void with_count(int64_t count, const F& f) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) {
-      return with_count<kMost - 1>(count, f);
-    }
-  }
-  f(std::integral_constant<int, kMost>{});
-}
-
 // A tile in registers, of whose last vector only `last` exists.
 template <int kVectors, int kColumns, class T, class Lanes>
 SPARSE_HD void subtract_tile(const FrontProduct<T>& task, int64_t row, int64_t column, Lanes last) {

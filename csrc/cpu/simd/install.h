@@ -40,8 +40,10 @@ Arithmetic<Stored> make_arithmetic() {
     table.differentiate_softmax = differentiate_softmax<T>;
   }
   if constexpr (std::is_same_v<T, float>) {
+#if SPARSE_VECTOR_BYTES > 16
     table.are_finite = are_finite;
     table.multiply_bitmap = multiply_bitmap<Stored>;
+#endif
     table.prepare_run = prepare_run<Stored>;
     table.sample_panel = sample_panel;
   }

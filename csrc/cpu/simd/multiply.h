@@ -13,30 +13,13 @@ constexpr int kTileVectors = kRegisters / 8;
 constexpr int kBlocksAhead = 24;
 
 // Calls tile<n>(first row) over [0, rows), in nearly equal strips of at most kTileRows.
-template <class Tiles>
+template <class T, class Tiles>
 SPARSE_HD void for_each_strip(int64_t rows, const Tiles& tiles) {
+  constexpr int kMost = kIsTuned<T> ? kTileRows : 2;
   int64_t row = 0;
-  for (int64_t left = ceil_div(rows, kTileRows); left > 0; --left) {
+  for (int64_t left = ceil_div(rows, kMost); left > 0; --left) {
     const int64_t height = ceil_div(rows - row, left);
-    switch (height) {
-      case 1:
-        tiles.template strip<1>(row);
-        break;
-      case 2:
-        tiles.template strip<2>(row);
-        break;
-      case 3:
-        tiles.template strip<3>(row);
-        break;
-      case 4:
-        tiles.template strip<4>(row);
-        break;
-      case 5:
-        tiles.template strip<5>(row);
-        break;
-      default:
-        tiles.template strip<kTileRows>(row);
-    }
+    with_count<kMost>(height, [&](auto count) { tiles.template strip<count>(row); });
     row += height;
   }
 }
@@ -102,7 +85,7 @@ void cover_columns(int64_t column, int64_t columns, const F& f) {
     f.template operator()<kVectors>(column, AllLanes<T>{});
   }
   if constexpr (kVectors > 1) {
-    cover_columns<T, kVectors / 2>(column, columns, f);
+    cover_columns<T, kIsTuned<T> ? kVectors / 2 : 1>(column, columns, f);
   } else if (column < columns) {
     f.template operator()<1>(column, FirstLanes<T>(columns - column));
   }
@@ -116,6 +99,8 @@ struct RowColumns {
   void operator()(int64_t column, Lanes lanes) const {
     if (p.short_plain != nullptr) {
       multiply_elements<T, kVectors, Width::One>(p, p.short_plain, column, lanes);
+    } else if constexpr (!kIsTuned<T>) {
+      multiply_elements<T, kVectors, Width::Any>(p, p.plain, column, lanes);
     } else if (p.block_columns == 1) {
       multiply_elements<T, kVectors, Width::One>(p, p.plain, column, lanes);
     } else if (p.block_columns % 4 == 0 && p.block_columns > 4) {
@@ -135,7 +120,7 @@ struct BlockColumns {
   template <int kVectors, class Lanes>
   void operator()(int64_t column, Lanes lanes) const {
     for (int64_t line = p.begin; line < p.end; ++line) {
-      for_each_strip(p.block_rows, BlockTiles<T, kVectors, Lanes>{p, run, line, column, lanes});
+      for_each_strip<T>(p.block_rows, BlockTiles<T, kVectors, Lanes>{p, run, line, column, lanes});
     }
   }
 };
@@ -178,7 +163,7 @@ void multiply_lines(const LineProduct<T>& p) {
     multiply_blocks(p);
   } else if (!p.is_by_a_vector()) {
     if (!multiply_in_one_pass(p, std::integer_sequence<int, 3, 5, 6, 7>{})) {
-      cover_columns<T, kWideVectors>(0, p.columns, RowColumns<T>{p});
+      cover_columns<T, kIsTuned<T> ? kWideVectors : 4>(0, p.columns, RowColumns<T>{p});
     }
   } else if (p.short_plain != nullptr) {
     multiply_vector(p, p.short_plain);

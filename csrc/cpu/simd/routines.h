@@ -292,7 +292,7 @@ struct Arithmetic {
   // Makes the scores probabilities, and `grads`, which is their gradient, that of the scores.
   void (*differentiate_softmax)(const ScoreTile<T>&, const T* log_sums, const T* deltas,
                                 T* grads) = nullptr;
-  // For those that are summed in float.
+  // For those that are summed in float. The first two need vectors of more than four lanes.
   bool (*are_finite)(const T* values, int64_t count) = nullptr;
   void (*multiply_bitmap)(const BitmapProduct<Stored>&) = nullptr;
   void (*prepare_run)(const RunSource<Stored>&) = nullptr;
@@ -330,7 +330,7 @@ struct Routines {
       fronts;
 };
 
-// Each overwrites the routines that it has. The portable set has them all.
+// Each overwrites the routines that it has. The portable set has those for every dtype.
 void install_portable(Routines& routines);
 void install_avx2(Routines& routines);
 void install_avx512(Routines& routines);

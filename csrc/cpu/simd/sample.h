@@ -94,12 +94,12 @@ struct DotTile : TakenPieces<T, kCount> {
   }
 
   SPARSE_HD void run() const {
-    constexpr int kRows = kRegisters / 8;
+    constexpr int kRows = kIsTuned<T> ? kRegisters / 8 : 1;
     int64_t row = 0;
     for (; row + kRows <= this->s.block_rows; row += kRows) {
       strip<kRows>(row);
     }
-    for (; row < this->s.block_rows; ++row) {
+    for (; kRows > 1 && row < this->s.block_rows; ++row) {
       strip<1>(row);
     }
   }
@@ -138,7 +138,7 @@ struct OuterTile : TakenPieces<T, kCount> {
     }
   }
 
-  SPARSE_HD void run() const { for_each_strip(this->s.block_rows, *this); }
+  SPARSE_HD void run() const { for_each_strip<T>(this->s.block_rows, *this); }
 };
 
 // Single floats, four at a time. A line's last entry stands in for those beyond it, whose places

@@ -35,6 +35,11 @@ SPARSE_HD int64_t count_few_bits(uint64_t bits) {
 // Like `spread`, but the other lanes get anything.
 template <class Stored>
 SPARSE_HD Vec<float> spread_loosely(const Stored* values, uint64_t bits) {
+#if SPARSE_VECTOR_BYTES == 16
+  return Vec<float>{static_cast<float>(values[0]), static_cast<float>(values[bits & 1]),
+                    static_cast<float>(values[(bits & 1) + (bits >> 1 & 1)]),
+                    static_cast<float>(values[count_few_bits(bits & 7)])};
+#else
 #if SPARSE_VECTOR_BYTES == 32
   if constexpr (std::is_same_v<Stored, float>) {
     static constexpr auto kRanks = [] {
@@ -47,12 +52,9 @@ SPARSE_HD Vec<float> spread_loosely(const Stored* values, uint64_t bits) {
     const __m128i ranks = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(kRanks[bits].data()));
     return _mm256_permutevar8x32_ps(load(values), _mm256_cvtepu8_epi32(ranks));
   }
-#elif SPARSE_VECTOR_BYTES == 16
-  return Vec<float>{static_cast<float>(values[0]), static_cast<float>(values[bits & 1]),
-                    static_cast<float>(values[(bits & 1) + (bits >> 1 & 1)]),
-                    static_cast<float>(values[count_few_bits(bits & 7)])};
 #endif
   return spread(values, bits);
+#endif
 }
 
 // These two put one line's values of the run at their columns in `to`, and advance its cursor.
@@ -72,7 +74,11 @@ SPARSE_HD RunBits place_by_bitmap(const RunSource<Stored>& p, int64_t line, int6
   for (int word = 0; word < kRunWords && first_word + word < words; ++word) {
     uint64_t left = bits[word] = p.bitmap[line * words + first_word + word];
     cursor += __builtin_popcountll(left);
+#if SPARSE_VECTOR_BYTES > 16
     SPARSE_UNROLL
+#else
+#pragma GCC unroll 1
+#endif
     for (int group = 0; group < 64 / kGroup; ++group, to += kGroup, left >>= kGroup) {
       const uint64_t own = left & ((1U << kGroup) - 1);
       store(to, spread_loosely(values, own));

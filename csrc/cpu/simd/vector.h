@@ -10,7 +10,11 @@ namespace {
 constexpr int kVectorBytes = SPARSE_VECTOR_BYTES;
 // How far ahead a stream through memory is asked for. The hardware's prefetcher stops at each page.
 constexpr int kStreamAhead = 4096;
+#ifdef __aarch64__
+constexpr int kRegisters = 32;
+#else
 constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
+#endif
 
 template <class T, int kCount>
 struct VectorOf {
@@ -23,6 +27,9 @@ struct VectorOf<Complex<T>, 1> {
 
 template <class T>
 constexpr int kLanes = kIsComplex<T> ? 1 : kVectorBytes / static_cast<int>(sizeof(T));
+// Integers and complex numbers get only the most general form of each loop.
+template <class T>
+constexpr bool kIsTuned = std::is_floating_point_v<T>;
 template <class T>
 using Vec = typename VectorOf<T, kLanes<T>>::type;
 template <class T>
@@ -106,6 +113,16 @@ SPARSE_HD V multiply_add(V a, V b, V c) {
     return _mm256_fmadd_pd(a, b, c);
 #endif
   }
+#elif defined(__aarch64__)
+  if constexpr (std::is_floating_point_v<V>) {
+    return std::fma(a, b, c);
+  } else if constexpr (std::is_same_v<V, Vec<float>>) {
+    return vfmaq_f32(c, a, b);
+  } else if constexpr (std::is_same_v<V, Vec<double>>) {
+    return vfmaq_f64(c, a, b);
+  } else {
+    return a * b + c;
+  }
 #else
   return a * b + c;
 #endif
@@ -185,9 +202,20 @@ SPARSE_HD void for_each_vector_of(int64_t count, const F& f) {
   for (; first + kLanes<T> <= count; first += kLanes<T>) {
     f(first, AllLanes<T>{});
   }
-  if (kLanes < T >> 1 && first < count) {
+  if (first < count && 1 < kLanes<T>) {
     f(first, FirstLanes<T>(count - first));
   }
+}
+
+// Calls f(a constant equal to `count`), which is from 1 to kMost.
+template <int kMost, class F>
+SPARSE_HD void with_count(int64_t count, const F& f) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) {
+      return with_count<kMost - 1>(count, f);
+    }
+  }
+  f(std::integral_constant<int, kMost>{});
 }
 
 // Lane i of the result is lane kPick(i) of a followed by b.
