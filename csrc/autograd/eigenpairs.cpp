@@ -165,8 +165,7 @@ Tensor mapped_eigenpairs(const Tensor& pencil, TensorList indices, SymIntArrayRe
   if (!mapping) {
     return call::eigenpairs(pencil, indices, code, anchor, k, largest);
   }
-  const SquarePattern pattern =
-      SquarePattern{Tensors(indices), SymFormat::decode(code)}.repeated(mapping.size());
+  const SquarePattern pattern = SquarePattern::repeated(indices, code, mapping.size());
   return mapping.wrap(call::eigenpairs(mapping.first(pencil).flatten(0, 1), pattern.indices,
                                        pattern.format.encode(), anchor, k, largest),
                       0);
@@ -179,8 +178,7 @@ Tensor mapped_solve_deflated(const Tensor& pencil, TensorList indices, SymIntArr
   if (!mapping) {
     return call::solve_deflated(pencil, indices, code, anchor, pairs, b, largest);
   }
-  const SquarePattern pattern =
-      SquarePattern{Tensors(indices), SymFormat::decode(code)}.repeated(mapping.size());
+  const SquarePattern pattern = SquarePattern::repeated(indices, code, mapping.size());
   return mapping.wrap(
       call::solve_deflated(for_each_item(mapping, pencil).flatten(0, 1), pattern.indices,
                            pattern.format.encode(), anchor, for_each_item(mapping, pairs),

@@ -27,7 +27,8 @@ struct SquarePattern {
   }
 
   // With a new first batch dimension, for the items of a vmap.
-  SquarePattern repeated(const SymInt& copies) const {
+  static SquarePattern repeated(TensorList indices, SymIntArrayRef code, const SymInt& copies) {
+    const SymFormat format = SymFormat::decode(code);
     const Tensor& plain = indices[1];
     return {{repeated_offsets(indices[0].to(at::kLong), plain.sym_size(0), copies),
              plain.to(at::kLong).repeat_symint({copies})},

@@ -89,8 +89,8 @@ Tensor mapped_solve(const Tensor& values, TensorList indices, SymIntArrayRef cod
     const Tensor items = for_each_item(mapping, operand);
     return shares ? items.movedim(0, -2).flatten(-2) : items;
   };
-  const SquarePattern given{Tensors(indices), SymFormat::decode(code)};
-  const SquarePattern pattern = shares ? given : given.repeated(mapping.size());
+  const SquarePattern pattern = shares ? SquarePattern{Tensors(indices), SymFormat::decode(code)}
+                                       : SquarePattern::repeated(indices, code, mapping.size());
   const Tensor x = call::solve(all_values.flatten(), pattern.indices, pattern.format.encode(),
                                arranged(b), adjoint, method, preconditioning, own_state,
                                has_x0 ? arranged(*x0) : x0, rtol, max_iter);
@@ -110,8 +110,7 @@ Tensor mapped_factor(const Tensor& values, TensorList indices, SymIntArrayRef co
   if (!mapping) {
     return call::factor(values, indices, code, anchor, method, must_be_regular);
   }
-  const SquarePattern pattern =
-      SquarePattern{Tensors(indices), SymFormat::decode(code)}.repeated(mapping.size());
+  const SquarePattern pattern = SquarePattern::repeated(indices, code, mapping.size());
   return mapping.wrap(call::factor(mapping.first(values).flatten(), pattern.indices,
                                    pattern.format.encode(), anchor, method, must_be_regular),
                       0);
@@ -126,8 +125,7 @@ Tensor mapped_on_factors(const Tensor& values, TensorList indices, SymIntArrayRe
   if (!mapping) {
     return run(values, indices, code, factors);
   }
-  const SquarePattern pattern =
-      SquarePattern{Tensors(indices), SymFormat::decode(code)}.repeated(mapping.size());
+  const SquarePattern pattern = SquarePattern::repeated(indices, code, mapping.size());
   const Tensor items = mapping.first(values);
   const Tensor out =
       run(items.flatten(), pattern.indices, pattern.format.encode(), mapping.first(factors));

@@ -8,8 +8,9 @@
 
 namespace sparse_ext {
 
-// A batch of square CSR matrices, with a validated pattern and one of with_field's types.
-struct SquareMatrices {
+// One CSR matrix or a batch, with a validated pattern and one of with_field's types. All but the
+// operands of a WholeProduct are square.
+struct CsrMatrices {
   Element element = Element::Double;
   Compressed pattern;
   const void* values = nullptr;
@@ -42,7 +43,7 @@ struct Outcome {
 struct Analyses;
 
 struct FactorTask {
-  SquareMatrices matrices;
+  CsrMatrices matrices;
   Factoring method = Factoring::Any;
   double most_bytes = 0;
   double most_operations = 0;                // For each matrix.
@@ -54,7 +55,7 @@ class Factors {
  public:
   virtual ~Factors() = default;
 
-  virtual bool are_of(const SquareMatrices& matrices) const = 0;
+  virtual bool are_of(const CsrMatrices& matrices) const = 0;
   virtual Outcome outcome(int64_t matrix) const = 0;
   virtual int64_t entries(int64_t matrix) const = 0;  // Without the zeros that fill up supernodes.
 

@@ -60,16 +60,9 @@ struct GmresCycle {
   int64_t* is_done = nullptr;     // and whether that is final.
 };
 
-// One square CSR matrix, whose diagonal blocks may be a batch.
-struct SquareMatrix {
-  Element element = Element::Double;
-  Compressed pattern;
-  const void* values = nullptr;
-};
-
 // x = T^-1 b, where T is one triangle of a matrix whose diagonal blocks have `block` rows.
 struct TriangularTask {
-  SquareMatrix matrix;
+  CsrMatrices matrix;
   int64_t block = 0;
   bool is_upper = false;
   bool has_unit_diagonal = false;
@@ -86,15 +79,15 @@ struct RowSizes {
 
 // Aggregates for multigrid: roots at least three edges apart, and what is nearest to each.
 struct Aggregation {
-  SquareMatrix strong;      // Each row has its diagonal.
+  CsrMatrices strong;       // Each row has its diagonal.
   int64_t* keys = nullptr;  // For each row: its state, a random priority and its number.
   int64_t* near = nullptr;  // For each row: the largest key among its neighbours.
 };
 
 // x @ y for CSR matrices with int32 indices, pattern and values in one pass.
 struct WholeProduct {
-  SquareMatrix x;  // Neither need be square.
-  SquareMatrix y;
+  CsrMatrices x;
+  CsrMatrices y;
   int64_t* starts = nullptr;  // Gets the counts, which `allocate` then scans.
   std::function<AssemblyTask::Arrays()> allocate;
 };
@@ -116,10 +109,10 @@ struct SolverKernels {
   void (*finish_gmres)(Stream, const GmresCycle&, const void* vectors, void* out);
   void (*solve_triangular)(Stream, const TriangularTask&);
 
-  void (*measure_rows)(Stream, const SquareMatrix&, const RowSizes&);
+  void (*measure_rows)(Stream, const CsrMatrices&, const RowSizes&);
   // Flags the diagonal and the strong entries, and writes the values of the Jacobi step that
   // smooths a prolongator. That has the weak entries added to the diagonal.
-  void (*mark_strong)(Stream, const SquareMatrix&, const RowSizes&, bool* keep, void* smoother);
+  void (*mark_strong)(Stream, const CsrMatrices&, const RowSizes&, bool* keep, void* smoother);
   void (*start_roots)(Stream, const Aggregation&);
   // One round. Sets *is_open if rows are left undecided.
   void (*choose_roots)(Stream, const Aggregation&, int64_t* is_open);
@@ -129,7 +122,7 @@ struct SolverKernels {
   // The rest is null on a GPU.
   std::shared_ptr<const Factors> (*factor)(FactorTask&, Interruption&) = nullptr;
   // ILU(0): L below the diagonal, and U from it on. Returns the first row with no pivot, or -1.
-  int64_t (*factor_incompletely)(const SquareMatrix&, int64_t block, void* out) = nullptr;
+  int64_t (*factor_incompletely)(const CsrMatrices&, int64_t block, void* out) = nullptr;
   void (*multiply_whole)(Stream, const WholeProduct&) = nullptr;
   // out = x @ y, or `out` plus that, and out = x^T @ y. For so few columns they have about twice
   // the speed of some BLAS, and their bits do not depend on threads.

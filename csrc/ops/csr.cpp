@@ -42,7 +42,7 @@ Csr Csr::checked(const Device& device, at::TensorList arrays, int64_t width, Sca
   return {pattern.tensors()[0], pattern.tensors()[1], contiguous(arrays[2]), width};
 }
 
-SquareMatrix Csr::view() const {
+CsrMatrices Csr::view() const {
   return {element_of(values.scalar_type()),
           {index_array(offsets), index_array(plain), 1, rows(), width, plain.size(0)},
           values.const_data_ptr()};
@@ -114,12 +114,26 @@ Tensor Csr::mirrored_values() const {
   return ops::take(values, mirrors).conj_physical();
 }
 
-double Csr::asymmetry() const {
-  if (plain.size(0) == 0) {
+double asymmetry_of(const Tensor& values, const Tensor& mirrored_values) {
+  if (values.numel() == 0) {
     return 0;
   }
-  const Tensor gap = (values - mirrored_values()).abs().max();
+  const Tensor gap = (values - mirrored_values).abs().max();
   return number_on_host<double>(gap.where(gap == 0, gap / values.abs().max()));
+}
+
+bool is_rounding(double asymmetry, ScalarType dtype) {
+  return asymmetry <= 16 * epsilon_of(dtype);
+}
+
+Tensor scrambled(int64_t rows, int64_t columns, int64_t seed, const at::TensorOptions& options) {
+  const Tensor steps = at::arange(rows * columns, options.dtype(at::kDouble));
+  return steps.add(0.618 * static_cast<double>(seed + 1))
+      .sin_()
+      .mul_(1e7)
+      .frac_()
+      .view({rows, columns})
+      .to(options.dtype());
 }
 
 MeasuredRows::MeasuredRows(const Device& device, const Csr& matrix)

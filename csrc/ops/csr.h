@@ -16,7 +16,7 @@ struct Csr {
 
   int64_t rows() const { return offsets.size(0) - 1; }
   Format format() const { return {Layout::SparseCsr, {rows(), width}}; }
-  SquareMatrix view() const;
+  CsrMatrices view() const;
   Csr with_values(Tensor other) const { return {offsets, plain, std::move(other), width}; }
 
   Tensor times_vectors(const Tensor& vectors) const;
@@ -26,14 +26,20 @@ struct Csr {
   Csr filtered(const Tensor& keep) const;
   Tensor diagonal() const;
   Tensor mirrored_values() const;  // Those of A^H at the entries of A.
-  // The largest entry of A - A^H, over the largest of A. The host waits.
-  double asymmetry() const;
 
   Tensor offsets;
   Tensor plain;
   Tensor values;
   int64_t width = 0;
 };
+
+// The largest entry of A - A^H, over the largest of A. The host waits.
+double asymmetry_of(const Tensor& values, const Tensor& mirrored_values);
+// Whether a matrix with this asymmetry counts as Hermitian.
+bool is_rounding(double asymmetry, ScalarType dtype);
+
+// A fixed (rows, columns) block that looks random. Blocks with other seeds are unrelated.
+Tensor scrambled(int64_t rows, int64_t columns, int64_t seed, const at::TensorOptions& options);
 
 // The tensors of RowSizes, for a square matrix.
 struct MeasuredRows {

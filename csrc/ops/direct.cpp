@@ -47,12 +47,15 @@ std::shared_ptr<const Factors> factors_in(const Tensor& handle, const SquareBatc
 }
 
 // A matrix that has no factor must have its reason in the result.
-void require_determinants(const Factors& factors, const SquareBatch& a) {
+std::shared_ptr<const Factors> factors_for_determinants(const Tensor& handle,
+                                                        const SquareBatch& a) {
+  auto factors = factors_in(handle, a);
   for (int64_t matrix = 0; matrix < a.count(); ++matrix) {
-    if (const Outcome outcome = factors.outcome(matrix); outcome.verdict > Outcome::NotFinite) {
+    if (const Outcome outcome = factors->outcome(matrix); outcome.verdict > Outcome::NotFinite) {
       require_regular(outcome, a.name_of(matrix));
     }
   }
+  return factors;
 }
 
 template <class F>
@@ -66,7 +69,7 @@ void require_all_regular(const SquareBatch& a, const F& outcome_of) {
 
 }  // namespace
 
-std::shared_ptr<const Factors> factors_of(const Device& device, const SquareMatrices& matrices,
+std::shared_ptr<const Factors> factors_of(const Device& device, const CsrMatrices& matrices,
                                           const Tensor& anchor, Factoring method,
                                           double most_operations) {
   SPARSE_CHECK(solvers_of(device).factor != nullptr,
@@ -128,8 +131,7 @@ Tensor ops::slogdet(const Tensor& values, at::TensorList indices, SymIntArrayRef
                     const Tensor& handle) {
   const Device device("slogdet", values);
   const SquareBatch a(device, values, indices, code);
-  const auto factors = factors_in(handle, a);
-  require_determinants(*factors, a);
+  const auto factors = factors_for_determinants(handle, a);
   const ScalarType dtype = values.scalar_type();
   const Tensor signs = device.empty(a.format.batch_shape(), dtype);
   const Tensor logarithms = device.empty(a.format.batch_shape(), c10::toRealValueType(dtype));
@@ -143,8 +145,7 @@ Tensor ops::inverse_at_entries(const Tensor& values, at::TensorList indices, Sym
                                const Tensor& handle) {
   const Device device("slogdet", values);
   const SquareBatch a(device, values, indices, code);
-  const auto factors = factors_in(handle, a);
-  require_determinants(*factors, a);
+  const auto factors = factors_for_determinants(handle, a);
   Tensor out = device.empty(values.sizes(), values.scalar_type());
   with_our_errors([&](Interruption& interruption) {
     factors->invert_at_entries(out.mutable_data_ptr(), interruption);

@@ -38,9 +38,4 @@ struct Iterated {
 Iterated iterate(const Device& device, const Iteration& iteration, bool by_cg, const Tensor& b,
                  const Tensor& x0);
 
-// Of the dtype's numbers, or of their parts.
-inline double epsilon_of(ScalarType dtype) {
-  return c10::toRealValueType(dtype) == at::kFloat ? 0x1p-23 : 0x1p-52;
-}
-
 }  // namespace sparse_ext

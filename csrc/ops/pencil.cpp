@@ -1,28 +1,9 @@
 #include "ops/pencil.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/real.h>
 
 namespace sparse_ext {
-namespace {
-
-SquareMatrices as_batch(const Csr& matrix) {
-  const SquareMatrix view = matrix.view();
-  return {view.element, view.pattern, view.values};
-}
-
-}  // namespace
-
-Tensor scrambled(int64_t rows, int64_t columns, int64_t seed, const at::TensorOptions& options) {
-  const Tensor steps = at::arange(rows * columns, options.dtype(at::kDouble));
-  return steps.add(0.618 * static_cast<double>(seed + 1))
-      .sin_()
-      .mul_(1e7)
-      .frac_()
-      .view({rows, columns})
-      .to(options.dtype());
-}
 
 Pencil::Pencil(const SquareBatch& batch, int64_t matrix, bool negates, Tensor anchor,
                bool checks_mass)
@@ -48,11 +29,10 @@ Pencil::Pencil(const SquareBatch& batch, int64_t matrix, bool negates, Tensor an
       scales_.flatten().index_select(0, rows) * scales_.flatten().index_select(0, mass.plain);
   const auto made_hermitian = [&](const char* argument, const Tensor& values) {
     const Tensor mirrored = mass.with_values(values).mirrored_values();
-    const auto gap = number_on_host<double>((values - mirrored).abs().max());
-    const auto largest = number_on_host<double>(values.abs().max());
-    SPARSE_CHECK_LINALG(gap <= 16 * epsilon_of(given) * largest, argument, " is not Hermitian for ",
-                        name, ": mirrored entries differ by ", gap / largest,
-                        " of the largest; use (", argument, " + ", argument, ".mH) / 2");
+    const double gap = asymmetry_of(values, mirrored);
+    SPARSE_CHECK_LINALG(is_rounding(gap, given), argument, " is not Hermitian for ", name,
+                        ": mirrored entries differ by ", gap, " of the largest; use (", argument,
+                        " + ", argument, ".mH) / 2");
     // An entry whose mirror is not stored is all but zero.
     return (values + mirrored).div_(2).where(mirrored != 0, 0);
   };
@@ -76,7 +56,7 @@ void Pencil::check_mass(const Csr& mass) const {
     return;
   }
   const Outcome outcome =
-      factors_of(device, as_batch(mass), {}, Factoring::Cholesky, 1000 * operations_of_a_step(8))
+      factors_of(device, mass.view(), {}, Factoring::Cholesky, 1000 * operations_of_a_step(8))
           ->outcome(0);
   SPARSE_CHECK_LINALG(outcome.verdict == Outcome::Regular || outcome.verdict >= Outcome::TooLarge,
                       "M is not positive definite for ", name, ": the pivot for row ",
@@ -93,7 +73,7 @@ Outcome::Verdict Pencil::shift_to(double shift, double most_operations) {
   const Csr shifted = a_.with_values(a_.values.sub(m_values_, shift));
   if (can_factor()) {
     auto factors =
-        factors_of(device, as_batch(shifted), anchor_, Factoring::Cholesky, most_operations);
+        factors_of(device, shifted.view(), anchor_, Factoring::Cholesky, most_operations);
     if (const Outcome outcome = factors->outcome(0); outcome.verdict != Outcome::Regular) {
       return outcome.verdict;
     }

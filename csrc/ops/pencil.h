@@ -54,7 +54,4 @@ class Pencil {
 // The k lowest eigenvalues, and M-orthonormal vectors, as accurate as the dtype `wanted` can show.
 std::pair<Tensor, Tensor> lowest_pairs(Pencil& pencil, int64_t k, ScalarType wanted);
 
-// A fixed (rows, columns) block that looks random. Blocks with other seeds are unrelated.
-Tensor scrambled(int64_t rows, int64_t columns, int64_t seed, const at::TensorOptions& options);
-
 }  // namespace sparse_ext

@@ -21,7 +21,8 @@ Tensor solve_by_substitution(const SquareBatch& batch, const Csr& matrix, SolveM
 Tensor solve_by_iterating(const SquareBatch& batch, const Csr& matrix, SolveMethod method,
                           const Iteration& iteration, const Tensor& vectors, const Tensor& x0) {
   const bool tries_cg = method == SolveMethod::CgOrGmres
-                            ? matrix.asymmetry() <= 16 * epsilon_of(vectors.scalar_type())
+                            ? is_rounding(asymmetry_of(matrix.values, matrix.mirrored_values()),
+                                          vectors.scalar_type())
                             : method == SolveMethod::Cg;
   Iterated result = iterate(batch.device, iteration, tries_cg, vectors, x0);
   if (result.failed >= 0 && tries_cg && method == SolveMethod::CgOrGmres) {

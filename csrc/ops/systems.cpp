@@ -33,7 +33,7 @@ SquareBatch::SquareBatch(const Device& own_device, const Tensor& given, at::Tens
   values = contiguous(given);
 }
 
-SquareMatrices SquareBatch::view() const {
+CsrMatrices SquareBatch::view() const {
   return {element_of(values.scalar_type()), pattern.compressed(), values.const_data_ptr()};
 }
 

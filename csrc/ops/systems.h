@@ -15,7 +15,7 @@ class SquareBatch {
 
   int64_t size() const { return format.rows(); }
   int64_t count() const { return format.matrices(); }
-  SquareMatrices view() const;
+  CsrMatrices view() const;
   // Checks that it is (*batch, rows, columns), in the values' dtype.
   void check_operand(const char* argument, const Tensor& operand, int64_t rows) const;
   // "the matrix", or "matrix [1, 0] of the batch".
@@ -31,6 +31,11 @@ inline const SolverKernels& solvers_of(const Device& device) {
   return *device.kernels().solvers;
 }
 
+// Of the dtype's numbers, or of their parts.
+inline double epsilon_of(ScalarType dtype) {
+  return c10::toRealValueType(dtype) == at::kFloat ? 0x1p-23 : 0x1p-52;
+}
+
 // It lets Python handle its signals, where there is a Python.
 Interruption new_interruption();
 
@@ -39,7 +44,7 @@ void require_regular(const Outcome& outcome, const std::string& matrix);
 
 // With the analyses that `anchor` keeps, which may be undefined. A matrix that would take more than
 // `most_operations` gets no factor.
-std::shared_ptr<const Factors> factors_of(const Device& device, const SquareMatrices& matrices,
+std::shared_ptr<const Factors> factors_of(const Device& device, const CsrMatrices& matrices,
                                           const Tensor& anchor, Factoring method,
                                           double most_operations = HUGE_VAL);
 // `handle` is as from ops::factor.

@@ -331,7 +331,8 @@ def _attention_backward(
     grad: Tensor, out: Tensor, log_sums: Tensor, operands: Indices, *rest: Any
 ) -> tuple[Tensor, ...]:
     q, k, v = operands[:3]
-    owners, wanted = _batch_of(k.shape, v.shape), rest[7] & (2 ** len(operands) - 1)
+    _keep, _indices, _format, _scale, _is_causal, _dropout_p, _seed, wanted, *_ = rest
+    owners, wanted = _batch_of(k.shape, v.shape), wanted & (2 ** len(operands) - 1)
     shapes = (*log_sums.shape, q.shape[-1]), owners + k.shape[-2:], owners + v.shape[-2:]
     return tuple(
         q.new_empty(shape if wanted >> i & 1 else 0, dtype=_wide(q) if i else q.dtype)

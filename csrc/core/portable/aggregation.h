@@ -19,7 +19,7 @@ void for_each_row(Stream stream, const Compressed& pattern, const F& f) {
 }
 
 template <class Exec, class T>
-void measure_rows(Stream stream, const SquareMatrix& matrix, const RowSizes& out) {
+void measure_rows(Stream stream, const CsrMatrices& matrix, const RowSizes& out) {
   for_each_row<Exec>(
       stream, matrix.pattern, SPARSE_LAMBDA(int64_t row, Range entries) {
         T diagonal{};
@@ -40,7 +40,7 @@ void measure_rows(Stream stream, const SquareMatrix& matrix, const RowSizes& out
 }
 
 template <class Exec, class T>
-void mark_strong(Stream stream, const SquareMatrix& matrix, const RowSizes& sizes, bool* keep,
+void mark_strong(Stream stream, const CsrMatrices& matrix, const RowSizes& sizes, bool* keep,
                  T* smoother) {
   constexpr double kStrong = 0.1;    // Of the largest entry of either row.
   constexpr double kDominant = 0.2;  // A row with less beside its diagonal needs no coarser level.

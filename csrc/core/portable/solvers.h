@@ -27,12 +27,12 @@ SolverKernels solver_kernels(decltype(SolverKernels::solve_triangular) solve_tri
               },
           .solve_triangular = solve_triangular,
           .measure_rows =
-              [](Stream stream, const SquareMatrix& matrix, const RowSizes& out) {
+              [](Stream stream, const CsrMatrices& matrix, const RowSizes& out) {
                 with_field(matrix.element,
                            [&]<class T>(T) { measure_rows<Exec, T>(stream, matrix, out); });
               },
           .mark_strong =
-              [](Stream stream, const SquareMatrix& matrix, const RowSizes& sizes, bool* keep,
+              [](Stream stream, const CsrMatrices& matrix, const RowSizes& sizes, bool* keep,
                  void* smoother) {
                 with_field(matrix.element, [&]<class T>(T) {
                   mark_strong<Exec>(stream, matrix, sizes, keep, static_cast<T*>(smoother));

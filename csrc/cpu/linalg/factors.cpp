@@ -86,7 +86,7 @@ class Batch final : public Factors {
     });
   }
 
-  bool are_of(const SquareMatrices& matrices) const override {
+  bool are_of(const CsrMatrices& matrices) const override {
     return matrices.element == element_ && matrices.pattern.lines == size_ &&
            describe(*analyses_, matrices.pattern) &&
            (values_.empty() || std::memcmp(static_cast<const void*>(values_.data()),

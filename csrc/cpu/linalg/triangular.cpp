@@ -92,7 +92,7 @@ void solve_triangular(Stream, const TriangularTask& task) {
   });
 }
 
-int64_t factor_incompletely(const SquareMatrix& matrix, int64_t block, void* out) {
+int64_t factor_incompletely(const CsrMatrices& matrix, int64_t block, void* out) {
   const Compressed& pattern = matrix.pattern;
   std::vector<int64_t> failures(pattern.lines / block);
   with_field(matrix.element, [&]<class T>(T) {
