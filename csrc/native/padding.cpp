@@ -260,7 +260,7 @@ Padding find_padding(const Sparse& input, Origin origin, const Padding& known) {
   }
   // A -0 elsewhere shows that these are not our marks. torch's `-s` or `abs` would have left none.
   // As many in each matrix may be data, such as the negated distance of the first point to itself.
-  const Tensor are_ours = is_false(seen.marks_are_whole)
+  const Tensor are_ours = origin == Origin::PartOfOther || is_false(seen.marks_are_whole)
                               ? seen.marks_are_whole
                               : seen.marks_are_whole & are_uneven(seen.flags, input);
   Padding padding = in_doubt(seen.has_zeros & ~are_ours);
