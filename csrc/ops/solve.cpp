@@ -1,4 +1,6 @@
 // One operator for every way to solve, so that they share their derivatives.
+#include <ATen/ops/cat.h>
+
 #include "ops/preconditioners.h"
 
 namespace sparse_ext {
@@ -19,7 +21,13 @@ Tensor solve_by_substitution(const SquareBatch& batch, const Csr& matrix, SolveM
 }
 
 Tensor solve_by_iterating(const SquareBatch& batch, const Csr& matrix, SolveMethod method,
-                          const Iteration& iteration, const Tensor& vectors, const Tensor& x0) {
+                          const Iteration& iteration, const Tensor& given, const Tensor& x0) {
+  // `solve` refuses a singular matrix. That can have solutions for b, but has none for a random
+  // one.
+  const int64_t columns = given.size(0);
+  const bool probes = method == SolveMethod::CgOrGmres && !x0.defined();
+  const Tensor vectors =
+      probes ? at::cat({given, scrambled(1, given.size(1), 0, given.options())}) : given;
   const bool tries_cg = method == SolveMethod::CgOrGmres
                             ? is_rounding(asymmetry_of(matrix.values, matrix.mirrored_values()),
                                           vectors.scalar_type())
@@ -28,6 +36,10 @@ Tensor solve_by_iterating(const SquareBatch& batch, const Csr& matrix, SolveMeth
   if (result.failed >= 0 && tries_cg && method == SolveMethod::CgOrGmres) {
     result = iterate(batch.device, iteration, /*by_cg=*/false, vectors, x0);
   }
+  SPARSE_CHECK_LINALG(result.failed < columns * batch.count(),
+                      batch.name_of(result.failed % batch.count()),
+                      " is singular, or too ill-conditioned to iterate on: for a random b, ",
+                      result.report, ". Use cg or gmres if any solution will do");
   SPARSE_CHECK_LINALG(
       result.failed < 0, "no convergence for ", batch.name_of(result.failed % batch.count()),
       " and column ", result.failed / batch.count(), " of b: ", result.report, ". ",
@@ -35,7 +47,7 @@ Tensor solve_by_iterating(const SquareBatch& batch, const Csr& matrix, SolveMeth
           ? "A must be Hermitian and definite, or else use gmres. If it is, raise rtol or max_iter"
           : "Unless A is singular, raise rtol or max_iter in gmres",
       ", or use a stronger preconditioner such as amg");
-  return result.x;
+  return result.x.slice(0, 0, columns);
 }
 
 }  // namespace

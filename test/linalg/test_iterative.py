@@ -93,6 +93,13 @@ def test_a_triangle_of_several_thread_blocks(device, upper, dtype):
     assert x[501 if upper else 499, 0].isfinite()
 
 
+def test_solve_refuses_a_singular_matrix_that_has_solutions(device):
+    A, b = sparse(torch.tensor([[1.0, -1], [-1, 1]]).double()), torch.tensor([1.0, -1]).double()
+    with pytest.raises(LinAlgError, match="the matrix is singular"):
+        linalg.solve(A, b)
+    assert relative_residual(A, linalg.cg(A, b), b) <= 1e-10
+
+
 def test_a_triangle_with_a_zero_on_its_diagonal(device):
     A = sparse(torch.tensor([[[1.0, 0], [1, 1]], [[1, 0], [1, 0]]]))
     with pytest.raises(LinAlgError, match=r"matrix \[1\] of the batch is singular.* column 1 is 0"):
