@@ -156,7 +156,9 @@ struct Backward {
 // An input without a tangent has an undefined one.
 using Jvp = c10::function_ref<Tensor(TensorList primals, TensorList tangents)>;
 
-bool has_derivative(const Tensor& input);
+bool needs_gradient(const Tensor& tensor);
+bool has_tangent(const Tensor& tensor);
+bool has_derivative(const Tensor& input);  // Either of those.
 // Whether no derivative, transform, tracer or mode follows what is computed from it.
 bool is_constant(const Tensor& input);
 // Whether these are constant, strided CPU tensors with no lazy sign, whose operators would go

@@ -1,4 +1,4 @@
-"""What the library relies on in torch's internals, which private_api.cpp and _internals/ hold.
+"""What the library relies on in torch's internals, which private_*.cpp and _internals/ hold.
 
 The rest is tested where it is used: derivatives, wrappers and vmap in test_transforms.py,
 attachments and version counters in test_ownership.py, a gradient's receiver in test_gradients.py,
@@ -26,10 +26,10 @@ CXX_INTERNALS = (
 )
 
 
-def test_two_files_hold_those_of_cxx():
+def test_three_files_hold_those_of_cxx():
     files = (ROOT / "csrc").rglob("*.[ch]*")
     users = {path.stem for path in files if re.search(CXX_INTERNALS, path.read_text())}
-    assert users == {"private_api", "private_dispatch"}
+    assert users == {"private_api", "private_autograd", "private_dispatch"}
 
 
 def private_names_of_torch():
