@@ -223,6 +223,13 @@ def test_a_write_to_an_alias_that_outlived_the_indices(device):
     assert (x @ r).tolist() == [0, 20, 1]
 
 
+def test_a_clone_follows_a_write_to_raw_memory(device):
+    r, x = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR), torch.tensor([1.0, 10])
+    assert (x @ r).tolist() == [1, 20, 0]
+    torch.from_dlpack(r.plain_indices)[0] = 2
+    assert (x @ r.clone()).tolist() == [0, 20, 1]
+
+
 def test_a_kept_state_dict_costs_no_validation(device):
     layer = sparse_layer()
     step, state = stepper(layer, layer, (3, 5)), layer.state_dict()
