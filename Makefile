@@ -4,6 +4,8 @@ ifndef PYTHON
 PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are compiled when first imported. Without that, each test process spends seconds on torch.
+unexport PYTHONDONTWRITEBYTECODE
 endif
 
 SHELL := bash -o pipefail
@@ -23,7 +25,7 @@ NVCC := $(if $(CUDA_HOME),$(wildcard $(CUDA_HOME)/bin/nvcc),$(realpath $(shell c
 TOOLKIT := $(patsubst %/bin/nvcc,%,$(NVCC))
 
 .PHONY: build emulation demo test gpu test-cuda gpu-report cuda-code bench lint format sanitized test-sanitized \
-	fuzz test-cmake architectures clean
+	fuzz test-cmake test-arm other-compilers architectures clean
 
 # Of each compiler command, only the file is shown.
 build: $(ENVIRONMENT)
@@ -119,6 +121,19 @@ test-cmake: sanitized
 	@$(CONFIGURE) -S examples/libtorch -B $(SANITIZED)/example -DCMAKE_PREFIX_PATH="$(SANITIZED)/prefix;$(TORCH)"
 	@cmake --build $(SANITIZED)/example
 	ASAN_OPTIONS=detect_leaks=0 $(SANITIZED)/example/example
+
+test-arm: $(ENVIRONMENT)
+	@$(MAKE) -f test/arm/Makefile PYTHON=$(PYTHON) JOBS=$(JOBS)
+
+# They include so little of torch that the headers of its x86 wheel serve for Arm too.
+OTHER_COMPILERS := aarch64-linux-gnu-g++ clang++
+other-compilers: build
+	@for compiler in $(OTHER_COMPILERS); do \
+		echo "compiling the CPU kernels with $$compiler"; \
+		ls build/csrc/cpu.cpp build/csrc/cpu/*.cpp csrc/cpu/simd/*.cpp | xargs -P$(JOBS) -n1 $$compiler -c -o /dev/null \
+			$$(cat build_support/cxx_flags.txt) -O0 -Wall -Werror -Wno-unknown-warning-option \
+			-Icsrc -isystem $(C10_INCLUDE) || exit; \
+	done
 
 clean:
 	rm -rf build dist *.egg-info torch_sparse_ext/_C.so torch_sparse_ext/_build.json

@@ -127,6 +127,7 @@ def fma_peak(threads):
         "avx512": ["-DVECTOR_BYTES=64", "-mavx512f"],
         "avx2": ["-DVECTOR_BYTES=32", "-mavx2", "-mfma"],
         "portable": ["-DVECTOR_BYTES=16"],
+        "neon": ["-DVECTOR_BYTES=16"],
     }[tse.build_info()["instruction_set"]]
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "fma_peak"), Path(__file__).with_name("fma_peak.cpp")

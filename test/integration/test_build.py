@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import runpy
 import shutil
@@ -36,10 +37,11 @@ def test_build_info_says_what_was_built():
     info = tse.build_info()
     assert info["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert (info["cuda"] is None) != (info["cuda_omitted_because"] is None)
-    assert info["instruction_set"] in INSTRUCTION_SETS.values()
+    assert info["instruction_set"] in (*INSTRUCTION_SETS.values(), "neon")
 
 
 @pytest.mark.integration
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one set")
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_the_lesser_instruction_sets(capability):
     """The rest of the suite runs on the best that the machine has."""

@@ -15,7 +15,8 @@ from oracle import BSR, CSR
 from strategies import REAL, Case, random_values, restrided, stridings
 
 SHARED, NO_TRANSPOSE = "with shared loads", "with no transpose"
-MANY = {"portable": 400, "avx2": 260, "avx512": 200}[tse.build_info()["instruction_set"]]
+VECTORS = tse.build_info()["instruction_set"]
+MANY = {"portable": 400, "neon": 400, "avx2": 260, "avx512": 200}[VECTORS]
 
 
 def kernels_of(call):
@@ -43,7 +44,7 @@ def matrix(shape, density, dtype=torch.float32, block=None, **options):
     ],
 )
 def test_the_choice(density, block, tokens, kernel):
-    if kernel == "by a bitmap" and tse.build_info()["instruction_set"] == "portable":
+    if kernel == "by a bitmap" and VECTORS in ("portable", "neon"):
         kernel = "by lines"
     r, x = matrix((96, 384), density, block=block), torch.ones(384, tokens)
     assert [kernels_of(lambda: r @ x) for _ in range(3)] == [{kernel}] * 3
@@ -98,7 +99,7 @@ def test_shared_loads_skip_missing_entries_and_see_writes():
 @pytest.mark.parametrize("index", [-1, 10**6])
 def test_shared_loads_refuse_an_index_that_no_counter_saw(index):
     r, x = matrix((48, 192), 0.7, block=(1, 2)), torch.ones(192, 1024)
-    alias = r.plain_indices.data
+    alias = torch.from_dlpack(r.plain_indices)
     assert kernels_of(lambda: r @ x) == {SHARED}
     alias[40] = index
     with pytest.raises(RuntimeError, match="sparse_ext::matmul: "):

@@ -26,6 +26,16 @@ SPARSE_HD uint64_t nonzero_lanes(const char* data, uint64_t mask) {
                          : sizeof(Word) == 2 ? _mm_movemask_epi8(halves)
                          : sizeof(Word) == 4 ? _mm256_movemask_ps((__m256)zero)
                                              : _mm256_movemask_pd((__m256d)zero);
+#elif defined(__aarch64__)
+  Vec<Word> weights;  // Each half of a vector of bytes has its own.
+  SPARSE_UNROLL
+  for (int lane = 0; lane < kLanes<Word>; ++lane) {
+    weights[lane] = static_cast<Word>(1U << lane % 8);
+  }
+  const auto weighted = (uint8x16_t)((Vec<Word>)zero & weights);
+  const uint32_t zeros =
+      sizeof(Word) == 1 ? vaddv_u8(vget_low_u8(weighted)) | vaddv_u8(vget_high_u8(weighted)) << 8
+                        : vaddvq_u8(weighted);
 #else
   uint32_t zeros = 0;
   for (int lane = 0; lane < kLanes<Word>; ++lane) {

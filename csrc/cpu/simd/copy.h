@@ -60,6 +60,10 @@ SPARSE_HD Vec<T> load_as(const Stored* from) {
     return load(from);
   } else if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
     return (Vec<float>)(load_widened(reinterpret_cast<const uint16_t*>(from)) << 16);
+#ifdef __aarch64__
+  } else if constexpr (std::is_same_v<Stored, c10::Half>) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(reinterpret_cast<const uint16_t*>(from))));
+#endif
   } else {
 #if SPARSE_VECTOR_BYTES == 64
     return _mm512_maskz_cvtph_ps(0xffff,
@@ -84,6 +88,10 @@ SPARSE_HD void store_as(Stored* to, Vec<T> v) {
     const auto is_nan = (bits & 0x7fffffff) > 0x7f800000;
     const auto shorts = __builtin_convertvector(is_nan ? splat<uint32_t>(0x7fc0) : rounded, Shorts);
     std::memcpy(static_cast<void*>(to), &shorts, sizeof(shorts));
+#ifdef __aarch64__
+  } else if constexpr (std::is_same_v<Stored, c10::Half>) {
+    vst1_u16(reinterpret_cast<uint16_t*>(to), vreinterpret_u16_f16(vcvt_f16_f32(v)));
+#endif
   } else {
 #if SPARSE_VECTOR_BYTES == 64
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),

@@ -70,9 +70,11 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
     const int64_t bound = is_last ? INT64_MAX : first + p.run;
     for (int64_t i = 0; i < lines; ++i) {
       T* out = p.out + i * p.out_stride + column;
-      SPARSE_UNROLL
-      for (int byte = 0; !streams && byte < kVectors * kVectorBytes; byte += 64) {
-        prefetch(out, kLinesAhead * p.out_stride * sizeof(T) + byte);
+      if (!streams) {
+        SPARSE_UNROLL
+        for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
+          prefetch(out, kLinesAhead * p.out_stride * sizeof(T) + byte);
+        }
       }
       for (int64_t row = i * share; row < (i + 1) * share; ++row) {
         SPARSE_UNROLL

@@ -6,7 +6,11 @@
 namespace sparse_ext::cpu::simd {
 
 void install_portable(Routines& routines) {
+#ifdef __aarch64__
+  install(routines, "neon");
+#else
   install(routines, "portable");
+#endif
   install_arithmetic<Complex<float>, Complex<double>, uint8_t, uint16_t, uint32_t, uint64_t>(
       routines);
   install_fronts<Complex<float>, Complex<double>>(routines);

@@ -17,6 +17,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define SPARSE_PRAGMA(text) _Pragma(#text)
