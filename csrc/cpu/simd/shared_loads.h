@@ -173,12 +173,15 @@ SPARSE_HD uint8_t* append_columns(const RunBits& bits, uint8_t* next) {
   uint64_t first = 0;
   constexpr uint64_t kEightToEach = 0x0808080808080808;
   SPARSE_UNROLL
-  for (int i = 0; i < kRunColumns / 8; ++i, first += kEightToEach) {
-    asm volatile("" : "+r"(first));
-    const uint64_t byte = bytes[i];
-    const uint64_t numbers = kBitNumbers[byte] + first;
-    std::memcpy(next, &numbers, sizeof(numbers));
-    next += count_few_bits(byte);
+  for (int word = 0; word < kRunWords; ++word) {
+    SPARSE_UNROLL
+    for (int i = 0; i < 8; ++i, first += kEightToEach) {
+      asm volatile("" : "+r"(first));
+      const uint64_t byte = *bytes++;
+      const uint64_t numbers = kBitNumbers[byte] + first;
+      std::memcpy(next, &numbers, sizeof(numbers));
+      next += count_few_bits(byte);
+    }
   }
   return next;
 }
@@ -187,14 +190,16 @@ template <bool kCompresses>
 __attribute__((noinline)) void sort_columns(const RunBits (&bits)[kGroupRows], RowGroup& group) {
   RunBits of_kind[kAllRows + 1];
   SPARSE_UNROLL
-  for (int i = kRunWords; i < (kAllRows + 1) * kRunWords; ++i) {
-    const int kind = i / kRunWords;
-    uint64_t own = ~uint64_t{0};
+  for (int word = 0; word < kRunWords; ++word) {
     SPARSE_UNROLL
-    for (int row = 0; row < kGroupRows; ++row) {
-      own &= (kind >> row & 1) != 0 ? bits[row][i % kRunWords] : ~bits[row][i % kRunWords];
+    for (int kind = 1; kind <= kAllRows; ++kind) {
+      uint64_t own = ~uint64_t{0};
+      SPARSE_UNROLL
+      for (int row = 0; row < kGroupRows; ++row) {
+        own &= (kind >> row & 1) != 0 ? bits[row][word] : ~bits[row][word];
+      }
+      of_kind[kind][word] = own;
     }
-    of_kind[kind][i % kRunWords] = own;
   }
   uint8_t* next = group.columns;
   group.ends[0] = 0;
@@ -222,6 +227,9 @@ void prepare_run(const RunSource<Stored>& source) {
     for (int64_t i = first; i < smaller(first + kGroupRows, p.lines.size()); ++i) {
       const int64_t line = p.lines.begin + i;
       float* to = p.tile + i * kRunColumns;
+      const int64_t ahead = p.cursors[smaller(i + kGroupRows, p.lines.size() - 1)];
+      prefetch(p.values, ahead * p.block_columns * sizeof(Stored));
+      prefetch(p.values, ahead * p.block_columns * sizeof(Stored) + 64);
       bits[i - first] = p.bitmap != nullptr ? place_by_bitmap(p, line, p.cursors[i], to)
                         : p.short_plain != nullptr
                             ? place_by_index(p, p.short_plain, line, p.cursors[i], to)
