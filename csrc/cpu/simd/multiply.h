@@ -62,15 +62,28 @@ struct BlockTiles {
       return first_block +
              (p.order.data != nullptr ? p.order[entry] : entry - p.first_entry) * height * depth;
     };
-    for (int64_t entry = begin; entry < end; ++entry) {
-      const T* a = block_of(entry) + row * row_stride;
-      const T* b = p.dense + p.plain[entry] * depth * dense_stride + column;
-      // Between them, a line's strips ask for all of a block that is some way ahead.
-      const T* upcoming = block_of(smaller(entry + kBlocksAhead, p.nse - 1)) + row;
-      for (int64_t k = 0; k < depth; ++k) {
-        prefetch<kToL2>(upcoming, k * height * sizeof(T));
-        sums.add(a + k * column_stride, row_stride, b + k * dense_stride, lanes);
+    const auto add_entries = [&](auto steps, auto down, auto across)
+        __attribute__((always_inline)) {
+      for (int64_t entry = begin; entry < end; ++entry) {
+        const T* a = block_of(entry) + row * down;
+        const T* b = p.dense + p.plain[entry] * steps * dense_stride + column;
+        // Between them, a line's strips ask for all of a block that is some way ahead.
+        const T* upcoming = block_of(smaller(entry + kBlocksAhead, p.nse - 1)) + row;
+        for (int64_t k = 0; k < steps; ++k) {
+          if (std::is_integral_v<decltype(steps)> || k * kRows * sizeof(T) % 64 == 0) {
+            prefetch<kToL2>(upcoming, k * height * sizeof(T));
+          }
+          sums.add(a + k * across, down, b + k * dense_stride, lanes);
+        }
       }
+    };
+    // Small square blocks have too little work for a loop, or for a prefetch at each step.
+    if (kIsTuned<T> && (kRows == 2 || kRows == 4) && height == kRows && depth == kRows &&
+        row_stride == kRows && column_stride == 1) {
+      constexpr std::integral_constant<int64_t, kRows> kSide;
+      add_entries(kSide, kSide, std::integral_constant<int64_t, 1>{});
+    } else {
+      add_entries(depth, row_stride, column_stride);
     }
     sums.store(out, p.out_stride, lanes);
   }
