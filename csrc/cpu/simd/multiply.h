@@ -41,7 +41,7 @@ struct BlockTiles {
   template <int kRows>
   __attribute__((noinline)) void strip(int64_t row) const {
     Sums<T, kRows, kVectors> sums;
-    const auto [begin, end] = run.entries[line - p.begin];
+    const Range entries = run.entries[line - p.begin];
     const T* first_block = p.block.data;
     const int64_t row_stride = p.block.row_stride;
     const int64_t column_stride = p.block.column_stride;
@@ -64,7 +64,7 @@ struct BlockTiles {
     };
     const auto add_entries = [&](auto steps, auto down, auto across)
         __attribute__((always_inline)) {
-      for (int64_t entry = begin; entry < end; ++entry) {
+      for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
         const T* a = block_of(entry) + row * down;
         const T* b = p.dense + p.plain[entry] * steps * dense_stride + column;
         // Between them, a line's strips ask for all of a block that is some way ahead.
@@ -112,10 +112,9 @@ struct RowColumns {
   void operator()(int64_t column, Lanes lanes) const {
     if (p.short_plain != nullptr) {
       multiply_elements<T, kVectors, Width::One>(p, p.short_plain, column, lanes);
-    } else if constexpr (!kIsTuned<T>) {
-      multiply_elements<T, kVectors, Width::Any>(p, p.plain, column, lanes);
     } else if (p.block_columns == 1) {
-      multiply_elements<T, kVectors, Width::One>(p, p.plain, column, lanes);
+      constexpr Width kWidth = kIsTuned<T> ? Width::One : Width::Any;
+      multiply_elements<T, kVectors, kWidth>(p, p.plain, column, lanes);
     } else if (p.block_columns % 4 == 0 && p.block_columns > 4) {
       constexpr Width kWidth = kLoadsFour<T, kVectors> ? Width::Fours : Width::Any;
       multiply_elements<T, kVectors, kWidth>(p, p.plain, column, lanes);
