@@ -24,6 +24,9 @@ TEST_TOOLS = [
     "transformers",
     "peft",
     "accelerate",
+    "expecttest",
+    "matplotlib",
+    "torch_geometric",
 ]
 
 
@@ -63,10 +66,13 @@ class Environment:
 
 
 def install(entry, environment, clone):
+    """Returns the CPU seconds of the build."""
+
     def python(*arguments):
         environment.run("python", *arguments, cwd=clone)
 
     python("-m", "pip", "install", *BUILD_TOOLS, *TEST_TOOLS, *filter(None, [entry.torch]))
+    start = os.times()
     isolation = [] if entry.is_isolated else ["--no-build-isolation"]
     if entry.source == "sdist":
         python("-c", "import build_support.backend as backend; backend.build_sdist('dist')")
@@ -74,6 +80,8 @@ def install(entry, environment, clone):
         python("-m", "pip", "wheel", "--no-deps", *isolation, "--wheel-dir=dist", ".")
     target = {"git URL": f"git+file://{clone}", "folder": "."}.get(entry.source)
     python("-m", "pip", "install", *isolation, target or next((clone / "dist").iterdir()))
+    end = os.times()
+    return end.children_user + end.children_system - start.children_user - start.children_system
 
 
 def check(entry, folder, cpu_python):
@@ -81,19 +89,21 @@ def check(entry, folder, cpu_python):
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
     python = sys.executable if entry.torch else cpu_python
     environment = Environment(folder / "environment", python, has_own_torch=not entry.torch)
-    install(entry, environment, clone)
+    seconds = install(entry, environment, clone)
     # Only the installed package can be imported now, also where tests look for the source.
     shutil.rmtree(clone / "torch_sparse_ext")
     (installed,) = folder.glob("environment/lib/python*/site-packages/torch_sparse_ext")
     (clone / "torch_sparse_ext").symlink_to(installed)
 
+    print(f"The build took {seconds:.0f} CPU seconds.", file=sys.stderr)
     environment.run("python", clone / "examples/demo.py", cwd=folder)
     program = "import json, torch_sparse_ext as tse; print(json.dumps(tse.build_info()))"
     info = json.loads(environment.run("python", "-c", program, cwd=folder))
     report = environment.run("make", "-s", "-o", "build", "test", "PYTHON=python", cwd=clone)
     route = entry.source + ("" if entry.is_isolated else ", --no-build-isolation")
     cuda = f"nvcc {info['cuda']}" if info["cuda"] else f"none: {info['cuda_omitted_because']}"
-    print(f"| {info['torch']} | {route} | {cuda} | {report.splitlines()[-1]} |", flush=True)
+    cells = info["torch"], route, cuda, f"{seconds / 60:.1f}", report.splitlines()[-1]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
@@ -104,7 +114,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if "cpu" in options.entries and not options.cpu_python:
         parser.error("the cpu entry needs --cpu-python")
-    print("| torch | installed from | CUDA kernels | tests |\n| --- | --- | --- | --- |")
+    print("| torch | installed from | CUDA kernels | CPU minutes | tests |\n" + "| --- " * 5 + "|")
     for name in options.entries:
         folder = Path(tempfile.mkdtemp(prefix=f"sparse-ext-{name}-"))
         try:
