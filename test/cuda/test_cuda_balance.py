@@ -67,6 +67,9 @@ OPERATORS = {
     "index_select": lambda r, _: r.index_select(1, torch.tensor([7, 3, 7])),
     "cat": lambda r, _: tse.cat([r, r], 2),
     "diagonal": lambda r, _: r.diagonal(),
+    "var": lambda r, _: r.var(2),
+    "log_softmax": lambda r, _: r.log_softmax(2),
+    "topk": lambda r, _: tse.topk(r, 2),
 }
 
 
