@@ -20,6 +20,15 @@ constexpr DispatchKeySet kSparseKeys{DispatchKey::Sparse, DispatchKey::SparseCsr
 // The kernel that is running torch's own, whose redispatch to the back end must go through.
 thread_local const void* deferring = nullptr;
 
+// The dispatcher's rule for an autograd key. A derivative for other back ends, as `matmul` has for
+// nested tensors, makes no difference.
+bool runs_its_composite(const c10::OperatorHandle& op, DispatchKey key) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
+         !op.hasKernelForDispatchKey(key == DispatchKey::AutogradCPU ? DispatchKey::CPU
+                                                                     : DispatchKey::CUDA);
+}
+
 class Interceptor final : public c10::OperatorKernel {
  public:
   Interceptor(const c10::OperatorHandle& op, DispatchKey key, bool takes_strided,
@@ -31,8 +40,7 @@ class Interceptor final : public c10::OperatorKernel {
         count_(op.schema().arguments().size()),
         takes_strided_(takes_strided),
         is_autograd_(key == DispatchKey::AutogradCPU || key == DispatchKey::AutogradCUDA),
-        is_composite_(op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
-                      !op.hasKernelForDispatchKey(DispatchKey::Autograd)) {}
+        is_composite_(is_autograd_ && runs_its_composite(op, key)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
     if ((takes_strided_ || keys.has_any(kSparseKeys)) && is_ours(*stack)) {
@@ -41,7 +49,7 @@ class Interceptor final : public c10::OperatorKernel {
     // Tracing may have a decomposition in Python, which this kernel would hide. An autograd key
     // that has none finds it.
     if (const auto* python = c10::impl::PythonDispatcherTLS::get_state();
-        python != nullptr && is_composite_ && is_autograd_) {
+        python != nullptr && is_composite_) {
       return (*python)->python_dispatcher(op, DispatchKeySet(DispatchKey::AutogradPrivateUse3),
                                           stack);
     }
