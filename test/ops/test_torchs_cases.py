@@ -19,8 +19,8 @@ from oracle import BSR, CSC, CSR
 pytest.importorskip("expecttest")
 pytestmark = pytest.mark.integration
 
-# These work on the stored entries, or draw random numbers.
-OTHER_MEANING = {"softmax", "log_softmax", "masked_fill", "nn.functional.dropout"}
+# These work on the stored entries, draw random numbers, or give vectors that are not unique.
+OTHER_MEANING = {"softmax", "log_softmax", "masked_fill", "nn.functional.dropout", "pca_lowrank"}
 RANDOM_FILLS = {"cauchy", "exponential", "geometric", "log_normal", "normal.in_place", "uniform"}
 
 
