@@ -297,7 +297,8 @@ def eigenvectors(setting):
     return Workload(
         timed(lambda L: tse.linalg.eigsh(L, 10, M=M), lambda: [L.clone()]),
         {"SciPy's eigsh": timed(lambda: scipy.sparse.linalg.eigsh(*matrices, sigma=-1e-2))},
-        lambda pairs: [torch.as_tensor(pairs[0]), torch.as_tensor(pairs[1]).abs()],
+        # The stand-in for the mesh is symmetric, so its eigenvectors are not unique.
+        lambda pairs: [torch.as_tensor(each).abs() for each in pairs[: 1 if note else 2]],
         note=note,
         tolerance=1e-6,
     )

@@ -28,7 +28,7 @@ FIRST_TESTS = ("test_gpu", "test_cuda_", "test_attention", "test_compact")
 TIMED_ROWS = [
     ["--dtype=bfloat16", "--gpu-rows", "layers", "gradient", "experts", "product", "softmax"],
     ["--dtype=float32", "--gpu-rows", "100M", "huge line"],
-    ["--dtype=float32", "to ", "reshape", "CSR", "graph", "vector", "sums"],
+    ["--dtype=float32", "to ", "reshape", "CSR", "graph", "matrix-vector", "sums", "cg with"],
     ["--dtype=bfloat16", "SmolLM2", "training step,", "layer's training", "uneven", "decoding"],
     ["--dtype=bfloat16", "--gpu-rows", "attention"],
 ]
