@@ -119,6 +119,9 @@ LeadingZeros scan_leading_runs(const Sparse& input, const ValueBits& bits,
                                const Tensor& allowed = {}) {
   const std::array arrays{contiguous(input.indices[0]), contiguous(input.indices[1])};
   const int64_t nse = nse_of_each(input);
+  const int64_t offsets = concrete(input.format.matrices()) * concrete(input.format.lines()) + 1;
+  SPARSE_CHECK(arrays[0].numel() == offsets, "expected ", offsets, " compressed_indices, got ",
+               arrays[0].numel());
   LeadingZeros found;
   std::mutex mutex;
   bits.with_numbers([&]<class Word>(const Word* numbers, int64_t each, Word mark) {

@@ -171,6 +171,12 @@ def test_attention_refuses_other_lengths(sizes, queries, keys):
             tse.attention(q, k, k, each)
 
 
+def test_attention_refuses_a_mask_that_is_no_matrix():
+    x = torch.ones(2, 4)
+    with pytest.raises(RuntimeError, match="sparse_ext::attention: expected"):
+        tse.attention(x, x, x, torch.ones(2, dtype=torch.bool).to_sparse())
+
+
 def test_a_mask_that_cannot_fit_is_refused_with_its_size():
     with pytest.raises(RuntimeError, match=r"window_mask: .* [\d.]+ [GT]i?B"):
         tse.window_mask(10**7, 10**7, 10**7)

@@ -248,6 +248,13 @@ def test_a_minus_zero_in_every_matrix_from_elsewhere_is_an_error(host_device, ma
     assert_close(weights, (-distances[:, 0, ::2]).softmax(1))
 
 
+def test_too_few_offsets_are_refused_before_the_search_for_padding():
+    offsets, columns = torch.tensor([[0, 1]]), torch.tensor([0, 0])
+    s = torch.sparse_csr_tensor(offsets, columns, torch.ones(2), (3, 1), check_invariants=False)
+    with pytest.raises(RuntimeError, match="expected 4 compressed_indices, got 2"):
+        tse.softmax(s)
+
+
 def test_padding_that_was_written_to_is_data():
     s = tse.to_sparse_csr(torch.tensor(UNEVEN))
     s.values().data[0, 0] = 2

@@ -19,7 +19,7 @@ _PAIRS_AT_ONCE = 2**21
 
 
 def _check_lengths(mask: RaggedSparse, queries: int, keys: int) -> None:
-    if mask.shape[-2] != queries or mask.shape[-1] != keys:
+    if len(mask.shape) < 2 or mask.shape[-2] != queries or mask.shape[-1] != keys:
         raise RuntimeError(
             f"sparse_ext::attention: expected a mask whose matrices are ({queries}, {keys}), got "
             f"shape {list(mask.shape)}"
