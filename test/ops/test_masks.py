@@ -175,6 +175,10 @@ def test_attention_refuses_a_mask_that_is_no_matrix():
     x = torch.ones(2, 4)
     with pytest.raises(RuntimeError, match="sparse_ext::attention: expected"):
         tse.attention(x, x, x, torch.ones(2, dtype=torch.bool).to_sparse())
+    damaged = tse.window_mask(2, 2, 1)
+    damaged.shape = torch.Size([2])
+    with pytest.raises(RuntimeError, match=r"matrices are \(2, 2\), got shape \[2\]"):
+        tse.attention(x, x, x, damaged)
 
 
 def test_a_mask_that_cannot_fit_is_refused_with_its_size():
