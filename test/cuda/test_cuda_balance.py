@@ -146,6 +146,16 @@ def test_conversion_and_compact_layers(emulation, shape):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize(("depth", "tokens"), [(64, 1), (2048, 16), (64, 64), (512, 512)])
+def test_a_layer_of_4096_rows_fills_the_gpu(emulation, depth, tokens):
+    weight, x = torch.randn(4096, depth).relu().bfloat16(), torch.randn(tokens, depth).bfloat16()
+    layer = tse.nn.SparseLinear.from_dense(weight, layout=CSR, compact=True)
+    with devices.loads_on(PROCESSORS) as loads:
+        layer(x)
+    assert [load.blocks for load in loads if "multiply" in load.kernel] == [2 * PROCESSORS]
+
+
+@pytest.mark.integration
 def test_attention_with_a_global_token(emulation):
     allowed = torch.eye(512, dtype=torch.bool)
     allowed[0], allowed[:, 0] = True, True

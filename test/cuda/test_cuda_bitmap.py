@@ -52,6 +52,33 @@ def test_a_compact_layer(device, dtype, tokens, shape):
     assert torch.equal(compact(weight, bias)(x), product(x, weight.mT) + bias)
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("shape", "tokens", "dtype"),
+    [
+        ((43, 4360), 9, torch.float16),
+        ((2052, 2056), 33, torch.bfloat16),
+        ((3400, 72), 1, torch.bfloat16),
+        ((264, 840), 2900, torch.float16),
+    ],
+    ids=str,
+)
+def test_layers_whose_depth_is_split_or_whose_rows_are_dealt(device, shape, tokens, dtype):
+    weight, bias, x = pruned(shape, dtype), signs(dtype, shape[0]), signs(dtype, tokens, shape[1])
+    expected = (x.double() @ weight.double().mT + bias).to(dtype)
+    x[-1, -3] = math.inf
+    expected[-1] = (x[-1].double() * weight).masked_fill(weight == 0, 0).sum(1) + bias
+    assert torch.equal(compact(weight, bias)(x), expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_batch_and_experts_whose_depth_is_split(device, dtype):
+    weight, x = pruned((2, 12, 2056), dtype), signs(dtype, 2056, 40)
+    assert torch.equal(tse.to_ragged(weight, CSR) @ x, product(weight, x))
+    expected = torch.cat([product(x.mT[:7], weight[0].mT), product(x.mT[7:], weight[1].mT)])
+    assert torch.equal(compact(weight)(x.mT, torch.tensor([7, 40])), expected)
+
+
 @pytest.mark.parametrize("layout", [CSR, CSC], ids=str)
 @pytest.mark.parametrize("columns", [8, 130])
 def test_a_batch_on_either_side_with_the_same_bits_at_every_call(device, layout, columns):

@@ -195,14 +195,25 @@ class Item {
 // For kernels whose tiles have several lines. Tiles of the same lines are neighbours, so that they
 // find the values in the L2 cache.
 struct LineTiles {
+  // Deals each matrix's lines evenly among so many tiles, in runs of `run_lines`.
+  template <class T>
+  LineTiles(const Product<T>& p, int64_t run_lines, int64_t tiles_down)
+      : run(run_lines),
+        down(tiles_down),
+        runs(down.split(ceil_div(p.pattern.lines, run))),
+        count(p.items / p.pattern.lines * tiles_down) {}
+
   template <class T>
   LineTiles(const Product<T>& p, int64_t lines_each)
-      : lines(lines_each),
-        down(ceil_div(p.pattern.lines, lines)),
-        count(p.items / p.pattern.lines * down.value()) {}
+      : LineTiles(p, lines_each, ceil_div(p.pattern.lines, lines_each)) {}
 
-  int64_t lines;  // Of a tile.
+  __device__ int64_t first_line(int64_t tile) const {
+    return (tile * runs.quotient + smaller(tile, runs.remainder)) * run;
+  }
+
+  int64_t run;
   Divisor down;
+  Division runs;  // Of each tile, and how many tiles have one more.
   int64_t count;
 };
 
@@ -210,18 +221,20 @@ struct LineTiles {
 template <class T>
 struct LineTile {
   __device__ LineTile(const Product<T>& p, const LineTiles& tiles, int64_t index)
-      : line(first_line(p, tiles, tiles.down.split(p.parts.divide(index)))),
-        item(p, line, p.parts.split(index).remainder),
-        rows(static_cast<int>(smaller(tiles.lines, p.pattern.lines - line.number) * p.block_rows)) {
-  }
-
-  static __device__ Line first_line(const Product<T>& p, const LineTiles& tiles, Division place) {
-    return p.place_at(place.quotient * p.pattern.lines + place.remainder * tiles.lines);
-  }
+      : LineTile(p, tiles, tiles.down.split(p.parts.divide(index)),
+                 p.parts.split(index).remainder) {}
 
   Line line;
   Item<T> item;
   int rows;
+
+ private:
+  __device__ LineTile(const Product<T>& p, const LineTiles& tiles, Division place, int64_t part)
+      : line(p.place_at(place.quotient * p.pattern.lines + tiles.first_line(place.remainder))),
+        item(p, line, part),
+        rows(static_cast<int>(
+            (smaller(tiles.first_line(place.remainder + 1), p.pattern.lines) - line.number) *
+            p.block_rows)) {}
 };
 
 }  // namespace sparse_ext::cuda

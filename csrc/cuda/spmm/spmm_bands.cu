@@ -155,9 +155,8 @@ bool launch_bands_if_they_pay(Stream stream, const SpmmTask& task) {
   const Compressed& pattern = task.pattern;
   const Product<T> p(task, static_cast<int>(task.block_rows), Shape::kColumns);
   const LineTiles tiles(p, Shape::kRows / task.block_rows);
-  const double places =
-      static_cast<double>(pattern.matrices * round_up(pattern.lines, tiles.lines)) *
-      static_cast<double>(pattern.width);
+  const double places = static_cast<double>(pattern.matrices * round_up(pattern.lines, tiles.run)) *
+                        static_cast<double>(pattern.width);
   const int64_t columns = columns_each(task);
   const bool pays = places <= kPlacesPerBlock * static_cast<double>(pattern.nse) &&
                     round_up(columns, Shape::kColumns) * 2 <= columns * 3 &&

@@ -1,27 +1,15 @@
 // Well filled CSR @ dense in half types, on tensor cores. A thread block spreads some rows out by
 // their bitmap, a word at a time, and multiplies them by some columns.
-#include <cmath>
+#include <algorithm>
 
 #include "cuda/cuts.cuh"
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
-#include "cuda/spmm/spmm.cuh"
+#include "cuda/scratch.h"
+#include "cuda/spmm/bitmap_sums.cuh"
 #include "cuda/tile/main_loop.cuh"
-#include "cuda/tile/marked_rows.cuh"
 
 namespace sparse_ext::cuda {
-
-// The lines of one tile.
-struct MarkedLines {
-  const Compressed& pattern;
-  const uint64_t* bitmap;
-  int64_t first;
-  int count;  // None for the tokens of no expert.
-
-  __device__ int words() const { return static_cast<int>((pattern.width + 63) / kWordPlaces); }
-  __device__ const uint64_t* bits(int row) const { return bitmap + (first + row) * words(); }
-};
-
 namespace {
 
 // A warp has kFragments * 16 rows and all columns. kDown warps have different rows, and kDeep such
@@ -36,12 +24,14 @@ struct BitmapTile {
   static constexpr int kRows = kDown * Left::kRows;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kBlockThreads = kDown * kDeep * kWarp;
+  static constexpr int kRuns = kRows / kRunRows * kColumns;
+  static constexpr bool kIsNarrow = kColumns <= 8;
 
   static constexpr int kColumnBytes = kWordPlaces * sizeof(T);
   static constexpr int kTeamBytes = kColumns * kColumnBytes + kDown * Left::kStageBytes;
   static constexpr int kStageBytes = kDeep * kTeamBytes;
-  static constexpr int kPitch =
-      kRows + 4;  // Of a column of sums, which this spreads over the banks.
+  // Of a column of sums, which this spreads over the banks.
+  static constexpr int kPitch = kRows + 4;
   static constexpr int kSharedBytes =
       larger<int>(kStages * kStageBytes, kDeep* kColumns* kPitch * sizeof(float));
 
@@ -54,23 +44,36 @@ struct BitmapTile {
   }
 };
 
+// The words of each row that a team takes. Its part is cut into slices, one for each thread block.
+struct TeamWords {
+  int first_of_part;
+  int in_part;
+  int skipped;  // Those of the part that come before this block's slice.
+
+  __device__ int first() const { return first_of_part + skipped; }
+};
+
 // Counts each team's bits of each row, which tells the next team where its values start. It checks
 // the counts, so that the main loop stays within the values.
 template <class Shape, class T>
-__device__ typename Shape::Left start_rows(const MarkedLines& lines, const T* values, int steps) {
+__device__ typename Shape::Left start_rows(const MarkedLines& lines, const T* values,
+                                           TeamWords team_words) {
   using Left = typename Shape::Left;
   const Group sharers(kLanesPerRow);
-  const int first_word = Shape::team() * steps;
-  const int words = smaller(steps, lines.words() - first_word);
+  const int words = smaller(team_words.in_part, lines.words() - team_words.first_of_part);
   int* counts = shared_memory<int>();
   Range entries[Left::kOwnRows] = {};
   int own[Left::kOwnRows] = {};
+  int skipped[Left::kOwnRows] = {};
 #pragma unroll 4
   for (int word = sharers.lane(); word < words; word += kLanesPerRow) {
     SPARSE_UNROLL
     for (int i = 0; i < Left::kOwnRows; ++i) {
       const int row = Shape::own_row(i);
-      own[i] += __popcll(row < lines.count ? lines.bits(row)[first_word + word] : 0);
+      const int marks =
+          __popcll(row < lines.count ? lines.bits(row)[team_words.first_of_part + word] : 0);
+      own[i] += marks;
+      skipped[i] += word < team_words.skipped ? marks : 0;
     }
   }
   SPARSE_UNROLL
@@ -78,6 +81,7 @@ __device__ typename Shape::Left start_rows(const MarkedLines& lines, const T* va
     const int row = Shape::own_row(i);
     entries[i] = row < lines.count ? lines.pattern.checked_line(lines.first + row) : Range{};
     own[i] = sharers.sum(own[i]);
+    skipped[i] = Shape::kIsNarrow ? 0 : sharers.sum(skipped[i]);
     if (sharers.lane() == 0) {
       counts[Shape::team() * Shape::kRows + row] = own[i];
     }
@@ -99,10 +103,10 @@ __device__ typename Shape::Left start_rows(const MarkedLines& lines, const T* va
       all += counts[team * Shape::kRows + row];
     }
     check_marks(lines.pattern, all, entries[i].size(), lines.bits(row)[lines.words() - 1]);
-    return {row * lines.words() + first_word,
-            lead + static_cast<int>(entries[i].begin - whole.begin) + before};
+    return {row * lines.words() + team_words.first(),
+            lead + static_cast<int>(entries[i].begin - whole.begin) + before + skipped[i]};
   };
-  const Left left(lines.bits(0), words, values + whole.begin - lead,
+  const Left left(lines.bits(0), words - team_words.skipped, values + whole.begin - lead,
                   lead + static_cast<int>(whole.size()),
                   whole.end + kPerVector<T> > lines.pattern.nse, start_of);
   __syncthreads();
@@ -124,7 +128,7 @@ __device__ void prefetch_values(const MarkedLines& lines, const T* values) {
 
 template <class Shape, class T>
 __device__ void add_rows(const Product<T>& p, const Item<T>& item, const MarkedLines& lines,
-                         typename Shape::Sums& sums) {
+                         int slice, int slices, typename Shape::Sums& sums) {
   using Left = typename Shape::Left;
   constexpr int kChunks = Shape::kColumnBytes / kChunkBytes;
   constexpr int kApart = Shape::kDown * kWarp / kChunks;
@@ -133,15 +137,17 @@ __device__ void add_rows(const Product<T>& p, const Item<T>& item, const MarkedL
   const auto place_of = [](int column, int chunk) {
     return column * Shape::kColumnBytes + (chunk ^ column % 2) * kChunkBytes;
   };
-  const int steps = (lines.words() + Shape::kDeep - 1) / Shape::kDeep;
-  Left left = start_rows<Shape>(lines, item.values, steps);
+  const int parts = Shape::kDeep * (Shape::kIsNarrow ? 1 : slices);
+  const int steps = (lines.words() + parts - 1) / parts;
+  const TeamWords words{Shape::team() * slices * steps, slices * steps, slice * steps};
+  Left left = start_rows<Shape>(lines, item.values, words);
 
   const int of_team = Shape::team() * Shape::kTeamBytes;
   const unsigned of_left = kept_in_a_register(of_team + Shape::kColumns * Shape::kColumnBytes +
                                               Shape::warp_in_team() * Left::kStageBytes);
   const int column = static_cast<int>(threadIdx.x) % (Shape::kDown * kWarp) / kChunks;
   const int chunk = static_cast<int>(threadIdx.x) % kChunks;
-  const int depth = Shape::team() * steps * kWordPlaces + chunk * kPerVector<T>;
+  const int depth = words.first() * kWordPlaces + chunk * kPerVector<T>;
   const T* dense = in_registers(item.dense + column * p.dense.column_stride + depth);
   const int room = item.columns - column;
   const int whole_steps = (static_cast<int>(p.pattern.width) - depth + 63) >> 6;
@@ -182,27 +188,10 @@ __device__ void add_rows(const Product<T>& p, const Item<T>& item, const MarkedL
   run_stages<Shape::kStages, Shape::kStageBytes>(steps, load, use);
 }
 
-// A sum of the stored terms alone. Tensor cores also multiply the missing ones, and zero times
-// infinity is NaN, so a NaN from them may be wrong. Any other sum is right.
-template <class T>
-__device__ float exact_sum(const MarkedLines& lines, int row, const T* values, const T* column) {
-  const T* value = values + lines.pattern.offsets[lines.first + row];
-  float sum = 0;
-#pragma unroll 1
-  for (int word = 0; word < lines.words() && !std::isnan(sum); ++word) {
-    for (uint64_t bits = lines.bits(row)[word]; bits != 0; bits &= bits - 1) {
-      const int place = word * kWordPlaces + __ffsll(static_cast<long long>(bits)) - 1;
-      sum += static_cast<float>(*value++) * static_cast<float>(column[place]);
-    }
-  }
-  return sum;
-}
-
-// Adds up the teams' sums, and stores them in runs of 8 rows.
+// Adds up the teams' sums, and stores them in the result, or else in `slice_sums`.
 template <class Shape, class T>
-__device__ void store_rows(const Product<T>& p, const Item<T>& item, const MarkedLines& lines,
-                           int rows, const typename Shape::Sums& sums, bool has_vectors) {
-  constexpr int kRun = kPerVector<T>;
+__device__ void store_rows(const Product<T>& p, const LineTile<T>& tile,
+                           const typename Shape::Sums& sums, float* slice_sums, bool has_vectors) {
   constexpr int kTeamSums = Shape::kColumns * Shape::kPitch;
   float* staged = shared_memory<float>();
   SPARSE_UNROLL
@@ -214,60 +203,32 @@ __device__ void store_rows(const Product<T>& p, const Item<T>& item, const Marke
         sums[i / 2][j][i % 2 * 2 + n % 2];
   }
   __syncthreads();
-  const bool is_down_columns = p.out.row_stride == 1;
 #pragma unroll 1
-  for (int n = static_cast<int>(threadIdx.x); n < Shape::kRows / kRun * Shape::kColumns;
-       n += Shape::kBlockThreads) {
-    const int row = (is_down_columns ? n % (Shape::kRows / kRun) : n / Shape::kColumns) * kRun;
-    const int column = is_down_columns ? n / (Shape::kRows / kRun) : n % Shape::kColumns;
-    if (row >= rows || !item.owns(column)) {
+  for (int n = static_cast<int>(threadIdx.x); n < Shape::kRuns; n += Shape::kBlockThreads) {
+    RowRun run(p.out, Shape::kRows, Shape::kColumns, n);
+    if (!run.is_in(tile)) {
       continue;
     }
-    float totals[kRun] = {};
     SPARSE_UNROLL
-    for (int m = 0; m < Shape::kDeep * 2; ++m) {
-      const auto four =
-          load_bundle<4>(staged + m / 2 * kTeamSums + column * Shape::kPitch + row + m % 2 * 4);
-      SPARSE_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        totals[m % 2 * 4 + k] += four.at[k];
-      }
+    for (int team = 0; team < Shape::kDeep; ++team) {
+      run.add(staged + team * kTeamSums + run.column * Shape::kPitch + run.row);
     }
-    T* out = item.out + row * p.out.row_stride + column * p.out.column_stride;
-    Bundle<T, kRun> bundle;
-    unsigned doubtful = 0;
-    SPARSE_UNROLL
-    for (int k = 0; k < kRun; ++k) {
-      const bool is_there = row + k < rows;
-      bundle.at[k] = item.finished(totals[k], is_there ? row + k : 0);
-      doubtful |= is_there && std::isnan(totals[k]) ? 1U << k : 0;
-      if (is_there && !has_vectors) {
-        out[k * p.out.row_stride] = bundle.at[k];
-      }
-    }
-    if (has_vectors) {
-      store_bundle(out, bundle);
-    }
-    for (; doubtful != 0; doubtful &= doubtful - 1) {
-      const int k = __ffs(static_cast<int>(doubtful)) - 1;
-      out[k * p.out.row_stride] = item.finished(
-          exact_sum(lines, row + k, item.values, item.dense + column * p.dense.column_stride),
-          row + k);
+    if (Shape::kIsNarrow || slice_sums == nullptr) {
+      run.store(p, tile, has_vectors);
+    } else {
+      run.put_aside(slice_sums + (int64_t{blockIdx.x} * Shape::kRuns + n) * kRunRows);
     }
   }
-}
-
-template <class T>
-__device__ MarkedLines lines_of(const Product<T>& p, const LineTile<T>& tile) {
-  return {p.pattern, p.bitmap, p.stacked_line(tile.line), p.has_matrix(tile.line) ? tile.rows : 0};
 }
 
 template <class Shape, class T = typename Shape::Element>
 __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
     multiply_bitmap_tiles(const __grid_constant__ Product<T> p,
-                          const __grid_constant__ LineTiles tiles, bool out_has_vectors) {
+                          const __grid_constant__ LineTiles tiles, DepthSlices slices,
+                          bool out_has_vectors) {
   if constexpr (kHasTileInstructions) {
-    const LineTile<T> read(p, tiles, blockIdx.x);
+    const auto [slice, index] = slices.tiles.split(blockIdx.x);
+    const LineTile<T> read(p, tiles, index);
     if (read.item.columns == 0) {
       return;
     }
@@ -276,21 +237,43 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
       if constexpr (Shape::kColumns <= 32) {
         prefetch_values<Shape>(lines, read.item.values);
       }
-      add_rows<Shape>(p, read.item, lines, sums);
+      add_rows<Shape>(p, read.item, lines, static_cast<int>(slice), slices.count, sums);
     }
-    const LineTile<T> tile(p, tiles, unknown_to_the_compiler(blockIdx.x));
-    store_rows<Shape>(p, tile.item, lines_of(p, tile), tile.rows, sums, out_has_vectors);
+    const LineTile<T> tile(p, tiles,
+                           slices.tiles.split(unknown_to_the_compiler(blockIdx.x)).remainder);
+    store_rows<Shape>(p, tile, sums, slices.sums, out_has_vectors);
   }
 }
 
+// Too few tiles to fill the GPU split their depth, except narrow ones, whose whole product is about
+// as short as a second launch. If that nearly fills it, they get fewer rows until it does.
 template <class Shape>
 void launch_bitmap_tiles(Stream stream, const SpmmTask& task) {
   using T = typename Shape::Element;
+  constexpr int64_t kFewestSteps = 4;
+  constexpr int64_t kMostSlices = Shape::kIsNarrow ? 1 : 8;  // Each counts all of its rows' bits.
+  constexpr int64_t kDealtRows = Shape::kIsNarrow ? 1 : kRunRows;
   const Product<T> p(task, 1, Shape::kColumns);
-  const LineTiles tiles(p, Shape::kRows);
-  launch(one_block_each(stream, tiles.count, Shape::kBlockThreads, Shape::kSharedBytes),
-         multiply_bitmap_tiles<Shape>, p, tiles,
-         has_vector_rows<T>(transposed(task.out), task.pattern.lines));
+  const LineTiles full(p, Shape::kRows);
+  const int64_t steps = ceil_div(task.pattern.width, kWordPlaces * Shape::kDeep);
+  const int64_t count =
+      std::clamp<int64_t>(smaller(kBusyBlocks / full.count, steps / kFewestSteps), 1, kMostSlices);
+  const int64_t fewest = full.down.value();
+  const int64_t filling = kBusyBlocks * fewest / (full.count * count);
+  const bool is_dealt = fewest < filling && filling <= fewest + fewest / 3;
+  const LineTiles tiles = is_dealt ? LineTiles(p, kDealtRows, filling) : full;
+
+  const int64_t runs = tiles.count * Shape::kRuns;
+  const Scratch<float> sums(stream, count > 1 ? count * runs * kRunRows : 0);
+  const DepthSlices slices{static_cast<int>(count), Divisor(tiles.count), sums.data()};
+  const bool has_vectors =
+      tiles.run % kRunRows == 0 && has_vector_rows<T>(transposed(task.out), task.pattern.lines);
+  launch(one_block_each(stream, tiles.count * count, Shape::kBlockThreads, Shape::kSharedBytes),
+         multiply_bitmap_tiles<Shape>, p, tiles, slices, has_vectors);
+  if constexpr (!Shape::kIsNarrow) {
+    launch(one_thread_each(stream, count > 1 ? runs : 0),
+           join_bitmap_slices<T, Shape::kRows, Shape::kColumns>, p, tiles, slices, has_vectors);
+  }
 }
 
 // The wide tile spreads each value for four times as many columns, and pays if it is mostly full
