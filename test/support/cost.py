@@ -58,7 +58,7 @@ def with_backward(function, s, *operands):
 
 def huge_and_nearly_empty(kind):
     """Every operator, on 4 * 10^10 cells."""
-    side = 100_000
+    side, cap = 100_000, 40 if kind[1] else 50  # Each call on a torch tensor copies its offsets.
     s, x = scattered((4, side, side), kind), torch.randn(side, 1)
     square = side * 2, side * 2
     operators = {
@@ -78,7 +78,7 @@ def huge_and_nearly_empty(kind):
         operators[f"to ragged {to}"] = lambda s, options=options: convert(s, *options, ragged=True)
         operators[f"to {to}"] = lambda s, options=options: convert(s, *options)
     for name, function in operators.items():
-        yield name, 40, with_backward(function, s)
+        yield name, cap, with_backward(function, s)
     yield "s @ x", 40, with_backward(tse.matmul, s, x)
     yield "x @ s", 40, with_backward(lambda s, x: tse.matmul(x.mT, s), s, x)
     yield "masked_matmul", 40, with_backward(lambda s, x: tse.masked_matmul(x, x.mT, s), s, x)
