@@ -1,9 +1,9 @@
-// Sparse @ dense: splits the work by NSE, and feeds the register tiles a panel of columns at a
-// time.
+// Sparse @ dense by lines: feeds the register tiles a panel of columns at a time.
 #include <algorithm>
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/products/pieces.h"
 #include "cpu/runtime/operands.h"
 
 namespace sparse_ext::cpu {
@@ -13,12 +13,6 @@ namespace {
 constexpr int64_t kSegment = 1 << 14;
 constexpr int64_t kStripRows = 32;         // Rows that wait in cache to be converted or transposed.
 constexpr int64_t kCachedBytes = 1 << 19;  // That the L2 cache holds.
-
-struct Piece {
-  Range batch;
-  Range panels;
-  Range lines;
-};
 
 template <class Stored>
 class Multiplier {
@@ -50,8 +44,9 @@ class Multiplier {
   }
 
   void run() {
-    const int threads = threads_for(total_cost());
-    const std::vector<Piece> pieces = split(threads);
+    const ProductSplitter splitter(task_, panels_, sizeof(T));
+    const int threads = threads_for(splitter.total_cost());
+    const std::vector<ProductPiece> pieces = splitter.split(threads);
     on_threads_with_own_tasks(threads, std::ssize(pieces), [&](const auto& for_each_task) {
       Worker worker;
       for_each_task([&](int64_t i) { run_piece(pieces[i], worker); });
@@ -178,78 +173,6 @@ class Multiplier {
     }
   }
 
-  // For stacked lines, over all columns. The offsets may not have been checked yet.
-  double cost_of(Range lines) const {
-    const int64_t entries = pattern_.checked_entries(lines.begin, lines.end).size();
-    const int64_t rows = (lines.end - lines.begin) * task_.block_rows;
-    const double vectors = static_cast<double>(ceil_div(task_.columns * sizeof(T), 64));
-    return static_cast<double>(entries) * (1 + static_cast<double>(area_) * vectors / 4) +
-           static_cast<double>(rows) * (2 + vectors);
-  }
-
-  double total_cost() const {
-    const int64_t repeats = batch_ / pattern_.matrices;
-    return cost_of({0, pattern_.all_lines()}) * static_cast<double>(repeats);
-  }
-
-  Range lines_of(int64_t batch) const {
-    const int64_t first = task_.matrix(batch) * pattern_.lines;
-    return {first, first + pattern_.lines};
-  }
-
-  // Small matrices go together into one piece; large ones are cut into panels and runs of lines.
-  std::vector<Piece> split(int threads) const {
-    const Range all_panels{0, panels_};
-    const Range all_lines{0, pattern_.lines};
-    if (threads == 1) {
-      return {{{0, batch_}, all_panels, all_lines}};
-    }
-    const double aim = total_cost() / (8.0 * threads);
-    std::vector<Piece> pieces;
-    double open_cost = aim;
-    for (int64_t batch = 0; batch < batch_; ++batch) {
-      const Range lines = lines_of(batch);
-      const double cost = cost_of(lines);
-      if (cost > aim) {
-        cut_matrix(batch, cost / aim, pieces);
-        open_cost = aim;
-      } else if (open_cost + cost <= aim) {
-        pieces.back().batch.end = batch + 1;
-        open_cost += cost;
-      } else {
-        pieces.push_back({{batch, batch + 1}, all_panels, all_lines});
-        open_cost = cost;
-      }
-    }
-    return pieces;
-  }
-
-  void cut_matrix(int64_t batch, double wanted, std::vector<Piece>& pieces) const {
-    struct CostBefore {
-      const Multiplier& self;
-      int64_t first;
-      int64_t operator[](int64_t line) const {
-        return static_cast<int64_t>(self.cost_of({first, first + line}));
-      }
-    };
-    const CostBefore before{*this, lines_of(batch).begin};
-    const int64_t groups = smaller(panels_, static_cast<int64_t>(wanted) + 1);
-    const int64_t runs = ceil_div(static_cast<int64_t>(wanted) + 1, groups);
-    for (int64_t group = 0; group < groups; ++group) {
-      const Range panels{part_begin(panels_, groups, group),
-                         part_begin(panels_, groups, group + 1)};
-      for (int64_t run = 1, begin = 0; run <= runs; ++run) {
-        const int64_t bound = part_begin(before[pattern_.lines], runs, run);
-        const int64_t end =
-            run == runs ? pattern_.lines : first_at_least(before, begin, pattern_.lines, bound);
-        if (end > begin) {
-          pieces.push_back({{batch, batch + 1}, panels, {begin, end}});
-        }
-        begin = end;
-      }
-    }
-  }
-
   simd::LineProduct<T> product_for(int64_t batch, int64_t column, int64_t columns) const {
     return {.offsets = pattern_.offsets,
             .plain = pattern_.plain,
@@ -310,7 +233,7 @@ class Multiplier {
     }
   }
 
-  void run_piece(const Piece& piece, Worker& worker) const {
+  void run_piece(const ProductPiece& piece, Worker& worker) const {
     const auto& arithmetic = simd::arithmetic<Stored>();
     // A staged panel is filled up with zeros, so that only whole vectors need to be added.
     const bool is_out_usable = is_usable_in_place<Stored>(task_.out, task_.columns);
@@ -324,7 +247,7 @@ class Multiplier {
         batch_ * pattern_.lines * task_.columns * sizeof(T) > last_cache_bytes();
     const int64_t strip_lines = lines_in_a_strip(writes_in_place);
     for (int64_t batch = piece.batch.begin; batch < piece.batch.end; ++batch) {
-      const int64_t first_line = lines_of(batch).begin;
+      const int64_t first_line = task_.matrix(batch) * pattern_.lines;
       for (int64_t panel = piece.panels.begin; panel < piece.panels.end; ++panel) {
         const int64_t column = panel * panel_width_;
         const int64_t columns = smaller(panel_width_, task_.columns - column);
@@ -382,7 +305,7 @@ class Multiplier {
     const int64_t size = task_.block_rows * task_.columns;
     const Scratch<T> sums(segments * size);
     Scratch<uint16_t> listed;
-    const int64_t stacked = lines_of(batch).begin + line;
+    const int64_t stacked = task_.matrix(batch) * pattern_.lines + line;
     const uint16_t* short_plain =
         task_.is_packed ? packed_plain(task_, {stacked, stacked + 1}, listed) : task_.short_plain;
     parallel_tasks(segments, static_cast<double>(segments * kSegment * ceil_div(size, 64)),
