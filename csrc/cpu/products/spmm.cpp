@@ -223,6 +223,16 @@ class Multiplier {
                     task_.block_rows);
   }
 
+  // A result beyond the last cache would have left it before it is read. Rows of zeros have no
+  // arithmetic that would hide the wait for their memory, so for them it pays earlier.
+  simd::Streamed rows_to_stream() const {
+    const size_t bytes = batch_ * pattern_.lines * task_.columns * sizeof(T);
+    if (!task_.scale.is_one() || task_.bias != nullptr || bytes <= last_cache_bytes() / 8) {
+      return simd::Streamed::None;
+    }
+    return bytes > last_cache_bytes() ? simd::Streamed::All : simd::Streamed::EmptyLines;
+  }
+
   void check(const simd::LineProduct<T>& product) const {
     const Range lines{product.begin, product.end};
     if (task_.check == Check::Bounds &&
@@ -242,9 +252,7 @@ class Multiplier {
                                  ? arithmetic.lanes
                                  : 1;
     const bool writes_in_place = is_out_usable && task_.columns % multiple == 0;
-    const bool may_stream =
-        writes_in_place && task_.scale.is_one() && task_.bias == nullptr &&
-        batch_ * pattern_.lines * task_.columns * sizeof(T) > last_cache_bytes();
+    const simd::Streamed streamed = writes_in_place ? rows_to_stream() : simd::Streamed::None;
     const int64_t strip_lines = lines_in_a_strip(writes_in_place);
     for (int64_t batch = piece.batch.begin; batch < piece.batch.end; ++batch) {
       const int64_t first_line = task_.matrix(batch) * pattern_.lines;
@@ -272,7 +280,7 @@ class Multiplier {
           product.out = writes_in_place ? reinterpret_cast<T*>(out.data)
                                         : worker.strip.reserve(rows * panel_stride_);
           product.out_stride = writes_in_place ? out.row_stride : panel_stride_;
-          product.may_stream = may_stream;
+          product.streamed = streamed;
           arithmetic.multiply_lines(product);
           finish_sums<Stored>(task_, product.begin, {product.out, product.out_stride, 1}, rows,
                               columns);

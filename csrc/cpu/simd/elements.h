@@ -55,22 +55,26 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
   const int64_t depth = kWidth == Width::One ? 1 : p.block_columns;
   const T* dense = p.dense + column;
   const int64_t lines = p.end - p.begin;
-  const bool streams = p.may_stream && p.run >= p.width && kVectors * kVectorBytes % 64 == 0 &&
-                       std::is_same_v<Lanes, AllLanes<T>> &&
-                       (address_of(p.out + column) | p.out_stride * sizeof(T)) % 64 == 0;
+  const bool may_stream = p.streamed != Streamed::None && p.run >= p.width &&
+                          kVectors * kVectorBytes % 64 == 0 && std::is_same_v<Lanes, AllLanes<T>> &&
+                          (address_of(p.out + column) | p.out_stride * sizeof(T)) % 64 == 0;
   // The next run's rows that each line asks for, where most of them will be read.
   const int64_t share =
       p.prefetches_runs && p.run * depth <= 8 * lines ? ceil_div(p.run * depth, lines) : 0;
-  int64_t cursors[kMostLines + kLinesAhead] = {};
-  for (int64_t i = 0; i < lines; ++i) {
+  int64_t cursors[kMostLines + kLinesAhead + 1] = {};
+  for (int64_t i = 0; i <= lines; ++i) {
     cursors[i] = p.offsets[p.begin + i];
   }
+  const auto is_streamed = [&](int64_t i) {
+    return may_stream && (p.streamed == Streamed::All || cursors[i] == cursors[i + 1]);
+  };
   for (int64_t first = 0; first < p.width; first += smaller(p.run, p.width)) {
     const bool is_last = p.run >= p.width - first;
     const int64_t bound = is_last ? INT64_MAX : first + p.run;
     for (int64_t i = 0; i < lines; ++i) {
       T* out = p.out + i * p.out_stride + column;
-      if (!streams) {
+      const bool streams = is_streamed(i);
+      if (!is_streamed(i + kLinesAhead)) {
         SPARSE_UNROLL
         for (int byte = 0; byte < kVectors * kVectorBytes; byte += 64) {
           prefetch(out, kLinesAhead * p.out_stride * sizeof(T) + byte);
@@ -134,7 +138,7 @@ __attribute__((noinline)) void multiply_elements(const LineProduct<T>& product, 
       }
     }
   }
-  if (streams) {
+  if (may_stream) {
     finish_streaming();
   }
 }
@@ -173,46 +177,60 @@ __attribute__((noinline)) void multiply_vector_by(const LineProduct<T>& product,
   const auto* offsets = static_cast<const Offset*>(p.offsets.data);
   const T* values = p.block.data;
   const Index* plain = all_plain + p.first_entry;
+  const auto plus_entry = [&](int64_t entry, T sum) __attribute__((always_inline)) {
+    return multiply_add(values[entry], element_at(p, plain[entry]), sum);
+  };
   T* out = p.out;
   int64_t entry = offsets[p.begin] - p.first_entry;
   for (const Offset* next = offsets + p.begin; next != offsets + p.end; out += p.out_stride) {
     const int64_t end = *++next - p.first_entry;
     T sum{};
-    if (__builtin_expect(end - entry > p.longest_line, false)) {
-      *out = sum;
-      entry = end;
-      continue;
-    }
     if constexpr (std::is_floating_point_v<T>) {
       constexpr int64_t kCount = 16 / sizeof(T);
-      Short<T> sums[2] = {};
-      const auto add = [&](int64_t first, Short<T> & to) __attribute__((always_inline)) {
+      const auto add = [&](int64_t first, Short<T> to) __attribute__((always_inline)) {
         Short<T> factors;
         std::memcpy(&factors, values + first, sizeof(factors));
-        to = multiply_add(factors, gather_short(p, plain + first), to);
+        return multiply_add(factors, gather_short(p, plain + first), to);
       };
-      for (; entry + 2 * kCount <= end; entry += 2 * kCount) {
-        if constexpr (kPassesThrough) {
-          prefetch<kPassingThrough>(values + entry, kPassingAhead);
-          prefetch<kPassingThrough>(plain + entry, kPassingAhead);
+      const auto total = [](Short<T> sums) {
+        if constexpr (kCount == 4) {
+          return (sums[0] + sums[2]) + (sums[1] + sums[3]);
         } else {
-          prefetch(values + entry, kStreamAhead / 2);
+          return sums[0] + sums[1];
         }
-        add(entry, sums[0]);
-        add(entry + kCount, sums[1]);
+      };
+      // A short line enters no loop: the bits of its length say what to add.
+      if (end - entry >= 8) {
+        Short<T> sums[2] = {};
+        entry = end - entry > p.longest_line ? end : entry;
+        for (; entry + 2 * kCount <= end; entry += 2 * kCount) {
+          if constexpr (kPassesThrough) {
+            prefetch<kPassingThrough>(values + entry, kPassingAhead);
+            prefetch<kPassingThrough>(plain + entry, kPassingAhead);
+          } else {
+            prefetch(values + entry, kStreamAhead / 2);
+          }
+          sums[0] = add(entry, sums[0]);
+          sums[1] = add(entry + kCount, sums[1]);
+        }
+        sum = total(sums[0] + sums[1]);
       }
-      if (kCount == 4 && entry + kCount <= end) {
-        add(entry, sums[0]);
-        entry += kCount;
+      const int64_t left = end - entry;
+      if ((left & 4) != 0) {
+        const Short<T> sums = add(entry, Short<T>{});
+        sum += total(kCount == 4 ? sums : add(entry + 2, sums));
+        entry += 4;
       }
-      sums[0] += sums[1];
-      sum = sums[0][0] + sums[0][kCount / 2];
-      if constexpr (kCount == 4) {
-        sum += sums[0][1] + sums[0][3];
+      if ((left & 2) != 0) {
+        sum = plus_entry(entry + 1, plus_entry(entry, sum));
       }
-    }
-    for (; entry < end; ++entry) {
-      sum = multiply_add(values[entry], element_at(p, plain[entry]), sum);
+      if ((left & 1) != 0) {
+        sum = plus_entry(end - 1, sum);
+      }
+    } else if (end - entry <= p.longest_line) {
+      for (; entry < end; ++entry) {
+        sum = plus_entry(entry, sum);
+      }
     }
     *out = sum;
     entry = end;

@@ -23,6 +23,9 @@ struct Tile {
   Tile transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// The rows of a result that may be written past the caches.
+enum class Streamed { None, EmptyLines, All };
+
 // out = (lines [begin, end) of a BSR matrix) @ dense, over `columns` contiguous columns.
 template <class T>
 struct LineProduct {
@@ -45,7 +48,7 @@ struct LineProduct {
   int64_t columns;
   T* out;  // The first row of line `begin`.
   int64_t out_stride;
-  bool may_stream = false;       // Whether `out` would have left the caches before it is read.
+  Streamed streamed = Streamed::None;
   bool passes_through = false;   // As from should_pass_through, for the entries.
   bool prefetches_runs = false;  // Whether the next run of `dense` is beyond the L2 cache.
 
