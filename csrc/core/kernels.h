@@ -119,6 +119,9 @@ struct OptionalKernels {
   // The same, but values of 1, 2 or 4 bytes travel with their keys, which saves fetching them.
   void (*sort_values)(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
                       int64_t count, int64_t bound);
+  // indices_from_keys and merge in one pass, for a compressed result whose entries are single
+  // words. It leaves the keys as they are, and they stand for the task's targets.
+  void (*merge_sorted)(Stream, const SortedKeys&, const Compressed& out, const MoveTask&);
   void (*transpose)(Stream, const TransposeTask&);
   // CSR to BSR. A device has both of these or neither.
   void (*count_blocks)(Stream, const BlockingTask&, int64_t* counts);

@@ -41,6 +41,7 @@ const Kernels& kernels() {
                              .optional = {.inclusive_scan = inclusive_scan,
                                           .sort = sort,
                                           .sort_values = sort_values,
+                                          .merge_sorted = merge_sorted,
                                           .transpose = transpose,
                                           .count_blocks = count_blocks,
                                           .fill_blocks = fill_blocks,

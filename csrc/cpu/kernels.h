@@ -73,6 +73,7 @@ const uint16_t* packed_plain(const SpmmTask& task, Range lines, Scratch<uint16_t
 void sort(Stream, int64_t* keys, int64_t* order, int64_t count, int64_t bound);
 void sort_values(Stream, int64_t* keys, const char* values, char* sorted, int value_bytes,
                  int64_t count, int64_t bound);
+void merge_sorted(Stream, const SortedKeys&, const Compressed& out, const MoveTask&);
 void transpose(Stream, const TransposeTask& task);
 void assemble(Stream, const AssemblyTask& task);
 void count_blocks(Stream, const BlockingTask& task, int64_t* counts);

@@ -76,6 +76,8 @@ class KeyedPattern {
     return entry_before_;
   }
 
+  const SortedKeys& sorted() const { return sorted_; }
+
   Sizes sizes;
 
  private:
@@ -161,6 +163,14 @@ class Rearranger {
         !move_.from.is_coo() && !move_.to.is_coo()) {
       allocate_values();
       target = keyed.write_indices_and_values(move_task(in_, values, source, {}, unit));
+      return;
+    }
+    if (const auto merge_sorted = device_.kernels().optional.merge_sorted;
+        merge_sorted != nullptr && merge && !with_maps && !move_.to.is_coo() &&
+        unit == move_.to.entry_size() && is_one_word(bytes)) {
+      allocate_values();
+      device_.run(merge_sorted, keyed.sorted(), out.view(),
+                  move_task(in_, values, source, keys, unit));
       return;
     }
     keyed.write_indices();

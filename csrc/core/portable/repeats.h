@@ -71,10 +71,11 @@ struct WideSum<double> {
   SPARSE_HD double result() const { return lost * 0 == 0 ? sum + lost : sum; }
 };
 
-// Adds `bytes` from `begin` on, of the rows that share the target of row `first`. One thread does
-// so in order, so the sum has the same bits every time.
+// Adds `bytes` from `begin` on, of the rows that share the target of row `first`, into `to`. One
+// thread does so in order, so the sum has the same bits every time.
 template <class T, int kMostBytes>
-SPARSE_HD void add_run_as(const MoveTask& task, int64_t first, int64_t begin, int64_t bytes) {
+SPARSE_HD void add_run_as(const MoveTask& task, int64_t first, int64_t begin, int64_t bytes,
+                          char* to) {
   constexpr int kMost = larger<int>(kMostBytes / sizeof(T), 1);
   const int count = kMost == 1 ? 1 : static_cast<int>(bytes / sizeof(T));
   // A whole word has a fixed length, which keeps its sums in registers.
@@ -102,7 +103,7 @@ SPARSE_HD void add_run_as(const MoveTask& task, int64_t first, int64_t begin, in
       for_each_sum([&](int k) { sums[k].add(terms[k]); });
     }
   }
-  auto* out = reinterpret_cast<T*>(task.out + task.target[first] * task.row_bytes + begin);
+  auto* out = reinterpret_cast<T*>(to);
   for_each_sum([&](int k) { out[k] = sums[k].result(); });
 }
 
@@ -145,9 +146,10 @@ SPARSE_HD void with_summand(Element element, const F& f) {
 }
 
 template <int kMostBytes>
-SPARSE_COLD void add_run(const MoveTask& task, int64_t first, int64_t begin, int64_t bytes) {
+SPARSE_COLD void add_run(const MoveTask& task, int64_t first, int64_t begin, int64_t bytes,
+                         char* to) {
   with_summand(task.element, [&](auto term) {
-    add_run_as<decltype(term), kMostBytes>(task, first, begin, bytes);
+    add_run_as<decltype(term), kMostBytes>(task, first, begin, bytes, to);
   });
 }
 

@@ -110,11 +110,12 @@ void merge_pieces(Stream stream, const MoveTask& task) {
             (Exec::kLongestRun > 0 && is_longer_run(task, i, Exec::kLongestRun))) {
           return;
         }
+        char* to = task.out + target * task.row_bytes + begin;
         if (task.target != nullptr && i + 1 < task.count && task.target[i + 1] == target) {
-          add_run<kBytes>(MoveTask(task), i, begin, bytes);
+          add_run<kBytes>(MoveTask(task), i, begin, bytes, to);
         } else {
-          copy_piece<Word>(source < 0 ? nullptr : task.in + source * task.row_bytes + begin,
-                           task.out + target * task.row_bytes + begin, bytes);
+          copy_piece<Word>(source < 0 ? nullptr : task.in + source * task.row_bytes + begin, to,
+                           bytes);
         }
       },
       /*weight=*/1 + smaller<int64_t>(kBytes, task.row_bytes) / 32);

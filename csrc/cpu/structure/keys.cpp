@@ -9,9 +9,13 @@ namespace {
 
 // Most keys are positions of single entries, which need none of the general arithmetic.
 void write_keys(Stream stream, const Placement& at, const KeyMap& map, int64_t* keys) {
-  if (at.is_coo || at.inner.count != 1 || map.unit.value() != 1 || map.storage.outermost != 0 ||
-      map.storage.stride[0] != 1 || at.items() == 0) {
+  if ((at.is_coo && at.coo.dims != 2) || at.inner.count != 1 || map.unit.value() != 1 ||
+      map.storage.outermost != 0 || map.storage.stride[0] != 1 || at.items() == 0) {
     return portable::write_keys<Executor>(stream, at, map, keys);
+  }
+  if (at.is_coo) {
+    return portable::for_each_coo_entry<Executor, 2>(
+        stream, at, [keys](int64_t entry, int64_t position) { keys[entry] = position; });
   }
   Executor::for_each_item(
       stream, at.compressed, Divisor(1), [&](int64_t line) { return at.line(line); },
