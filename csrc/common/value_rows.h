@@ -32,11 +32,13 @@ inline at::Tensor repeated_offsets(const at::Tensor& offsets, const SymInt& nse,
   return at::cat({offsets.slice(0, 0, 1), offsets.slice(0, 1).add(before).flatten()});
 }
 
-// The line of each entry, as int64.
+// The line of each entry, as int64: the number of lines that end at or before it.
 inline at::Tensor line_of_each(const at::Tensor& offsets, const SymInt& nse) {
-  return at::searchsorted(offsets.slice(0, 1).contiguous(),
-                          at::arange(at::Scalar(nse), offsets.options()), /*out_int32=*/false,
-                          /*right=*/true);
+  const at::Tensor ends = offsets.slice(0, 1).to(at::kLong).clamp(0, at::Scalar(nse));
+  return ends.new_zeros_symint({nse + 1})
+      .scatter_add(0, ends, ends.new_ones({}).expand_as(ends))
+      .slice_symint(0, 0, nse)
+      .cumsum(0);
 }
 
 // Zeroes the values where `keep`, whose shape is the start of theirs, is false.
