@@ -107,10 +107,11 @@ int64_t length_of_leading_run(const Sparse& input, IndexArray offsets, IndexArra
 
 // What is in the leading runs.
 struct LeadingZeros {
-  Tensor
-      flags;  // The entries that are all zero, and perhaps marked. Undefined if there is no zero.
+  // The entries that are all zero, and perhaps marked. Undefined if there is no zero.
+  Tensor flags;
   int64_t zeros = 0;
   int64_t flagged = 0;
+  int64_t most_flagged = 0;  // In one matrix.
 };
 
 // On the CPU, in the time of the runs. Only zeros for which `allowed` is true, or else that are
@@ -119,9 +120,6 @@ LeadingZeros scan_leading_runs(const Sparse& input, const ValueBits& bits,
                                const Tensor& allowed = {}) {
   const std::array arrays{contiguous(input.indices[0]), contiguous(input.indices[1])};
   const int64_t nse = nse_of_each(input);
-  const int64_t offsets = concrete(input.format.matrices()) * concrete(input.format.lines()) + 1;
-  SPARSE_CHECK(arrays[0].numel() == offsets, "expected ", offsets, " compressed_indices, got ",
-               arrays[0].numel());
   LeadingZeros found;
   std::mutex mutex;
   bits.with_numbers([&]<class Word>(const Word* numbers, int64_t each, Word mark) {
@@ -160,6 +158,7 @@ LeadingZeros scan_leading_runs(const Sparse& input, const ValueBits& bits,
       const std::lock_guard lock(mutex);
       found.zeros += zeros;
       found.flagged += flagged;
+      found.most_flagged = std::max(found.most_flagged, flagged);
     };
     at::parallel_for(0, std::ssize(runs), ceil_div(kEntriesForAThread, nse),
                      [&](int64_t begin, int64_t end) {
@@ -188,15 +187,10 @@ int64_t count_marks(const ValueBits& bits, int64_t entries) {
 struct Evidence {
   Tensor flags;
   OptionalInt entries;
-  Tensor has_zeros;        // In the leading runs.
-  Tensor marks_are_whole;  // There are some, and no -0 elsewhere.
+  Tensor has_zeros;         // In the leading runs.
+  Tensor marks_are_whole;   // There are some, and no -0 elsewhere.
+  Tensor marks_are_uneven;  // Some matrices have more than others, as in an uneven batch.
 };
-
-// One bool: whether some matrices have more flags than others, as those of an uneven batch do.
-Tensor are_uneven(const Tensor& flags, const Sparse& input) {
-  const Tensor counts = flags.view({-1, nse_of_each(input)}).sum(1);
-  return counts.ne(counts[0]).any();
-}
 
 Evidence evidence_on_host(const Sparse& input, const ValueBits& bits) {
   const int64_t nse = input.values.size(0);
@@ -208,14 +202,17 @@ Evidence evidence_on_host(const Sparse& input, const ValueBits& bits) {
   const bool are_whole =
       bits.can_be_marked() && found.flagged > 0 && count_marks(bits, nse) == found.flagged;
   return {found.flagged > 0 ? found.flags : Tensor(), nse - found.flagged, as_tensor(true),
-          as_tensor(are_whole)};
+          as_tensor(are_whole),
+          as_tensor(found.most_flagged * (nse / nse_of_each(input)) != found.flagged)};
 }
 
 Evidence evidence_on_device(const Sparse& input, const ValueBits& bits) {
   const Tensor zeros = in_leading_runs(input) & bits.are_zero();
   const Tensor minus_zeros = bits.are_marked();
   const Tensor marks = minus_zeros & zeros;
-  return {marks, std::nullopt, zeros.any(), marks.any() & minus_zeros.eq(marks).all()};
+  const Tensor counts = marks.view({-1, nse_of_each(input)}).sum(1);
+  return {marks, std::nullopt, zeros.any(), marks.any() & minus_zeros.eq(marks).all(),
+          counts.ne(counts[0]).any()};
 }
 
 bool has_zeros_to_judge(const Sparse& input) {
@@ -263,9 +260,9 @@ Padding find_padding(const Sparse& input, Origin origin, const Padding& known) {
   }
   // A -0 elsewhere shows that these are not our marks. torch's `-s` or `abs` would have left none.
   // As many in each matrix may be data, such as the negated distance of the first point to itself.
-  const Tensor are_ours = origin == Origin::PartOfOther || is_false(seen.marks_are_whole)
+  const Tensor are_ours = origin == Origin::PartOfOther
                               ? seen.marks_are_whole
-                              : seen.marks_are_whole & are_uneven(seen.flags, input);
+                              : seen.marks_are_whole & seen.marks_are_uneven;
   Padding padding = in_doubt(seen.has_zeros & ~are_ours);
   if (!is_false(are_ours)) {
     padding.flags = is_on_host ? seen.flags : seen.flags & are_ours;

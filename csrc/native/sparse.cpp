@@ -23,7 +23,10 @@ const Sparse& Sparse::check() const {
                "expected as many indices as values (", values.sym_size(0),
                "), got indices of shape ", last.sym_sizes());
   // Traced sizes are left to the component operators, since a guard would tie them together.
-  if (!format.is_coo() && indices[0].dim() == 1) {
+  if (!format.is_coo()) {
+    SPARSE_CHECK(indices[0].dim() == 1 && last.dim() == 1,
+                 "expected compressed_indices and plain_indices to be vectors, got shapes ",
+                 indices[0].sym_sizes(), " and ", last.sym_sizes());
     const auto given = indices[0].sym_size(0).maybe_as_int();
     const auto expected = given ? format.offset_count().maybe_as_int() : std::nullopt;
     SPARSE_CHECK(!expected || given == expected, "expected compressed_indices of shape [",
