@@ -342,7 +342,7 @@ def in_torchs_spelling(rng, case):
             lambda x: x.min(dim).values,
             lambda x: x.count_nonzero(dim),
             lambda x: x.nonzero(),
-            lambda x: torch.kron(x, x),
+            lambda x: torch.kron(x, x[(slice(2),) * x.dim()]),
             lambda x: torch.einsum("...ij,...kj->...ki", x, x),
             lambda x: torch.nn.functional.pad(x, margins),
             lambda x: x[..., [0, -1], [1, 0]],
