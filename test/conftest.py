@@ -1,5 +1,6 @@
 """A test that takes `device` runs on the CPU, the emulated GPU, and a GPU if there is one."""
 
+import importlib
 import os
 import zlib
 from collections import Counter, defaultdict
@@ -128,3 +129,10 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.line(
         f"torch {info['torch']}, nvcc {info['cuda']}, instruction set: {info['instruction_set']}"
     )
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    module = pytest.importorskip("transformers")
+    importlib.import_module("torch_sparse_ext.huggingface")
+    return module

@@ -3,8 +3,6 @@
 Never make the files of data/release_0_2 again: they stand for the ones that users have.
 """
 
-import importlib
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -15,13 +13,6 @@ from layers import sparse_names
 
 FOLDER = ROOT / "test/stored/data/release_0_2"
 EXPECTED = torch.load(FOLDER / "expected.pt")
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    module = pytest.importorskip("transformers")
-    importlib.import_module("torch_sparse_ext.huggingface")
-    return module
 
 
 @pytest.mark.integration

@@ -13,7 +13,7 @@ import oracle
 import torch_sparse_ext as tse
 from calls import ComponentCalls, as_leaf
 
-from . import inputs, layers, public
+from . import inputs, layers, makers
 from .outcomes import REFUSALS, attempt
 
 FOR_THE_CPU_ONLY = {"sparse_ext::_select_places"}
@@ -29,7 +29,7 @@ def calls_of_a_layer(rng):
 def real_calls(rng):
     case = inputs.random_case(rng).but(dtype=rng.choice([torch.float32, torch.float64]))
     s, leaf = as_leaf(case.build())
-    function, _, *others = rng.choice(public.MAKERS)(rng, case)
+    function, _, *others = rng.choice(makers.MAKERS)(rng, case)
     others = [each.requires_grad_(each.is_floating_point()) for each in others]
     with ComponentCalls() as record, contextlib.suppress(*REFUSALS):
         result = function(s, *others)

@@ -111,6 +111,10 @@ def damaged(rng, argument):
     return damaged_int(rng, argument) if isinstance(argument, int) else argument
 
 
+def maybe_damaged(rng, argument):
+    return damaged(rng, argument) if rng.random() < 0.1 else argument
+
+
 def damaged_sparse(rng, s):
     """Built with no checks, as torch does by default. None if even that refuses it."""
     parts = [*oracle.arrays_of(s), tuple(s.shape)]

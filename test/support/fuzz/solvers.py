@@ -12,8 +12,9 @@ from strategies import KINDS
 from torch_sparse_ext import linalg
 
 from . import inputs
+from .inputs import maybe_damaged
 from .outcomes import REFUSALS, attempt
-from .public import MOST_CELLS, cells, has_meaning, maybe_damaged
+from .public import MOST_CELLS, cells, has_meaning
 
 SOLVERS = {
     "solve": linalg.solve,
