@@ -105,8 +105,7 @@ Sparse scaled(const Sparse& input, const Tensor& x, bool divides) {
   if (!divides || !c10::isIntegralType(dtype, /*includeBool=*/true)) {
     values = values.to(dtype);
   }
-  const SymIntArrayRef dense = values.sym_sizes().slice(values.dim() - input.format.dense_dim);
-  return {values, sparse.indices, sparse.format.with_dense_shape(dense), sparse.largest};
+  return sparse.with_broadcast_values(values);
 }
 
 void check_operand(const Tensor& x, const Sparse& sparse) {

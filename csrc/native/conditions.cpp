@@ -27,8 +27,7 @@ Sparse replaced_unless(Inputs inputs, const std::optional<Tensor>& strided, bool
   }
   const Tensor values = keeps_if ? at::where(condition, input.values, other)
                                  : at::where(condition, other, input.values);
-  const SymIntArrayRef dense = values.sym_sizes().slice(values.dim() - input.format.dense_dim);
-  return {values, input.indices, input.format.with_dense_shape(dense), input.largest};
+  return input.with_broadcast_values(values);
 }
 
 Tensor are_all_close(Inputs inputs, const std::optional<Tensor>& strided, bool sparse_is_first,

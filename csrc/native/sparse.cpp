@@ -38,6 +38,11 @@ const Sparse& Sparse::check() const {
   return *this;
 }
 
+Sparse Sparse::with_broadcast_values(const Tensor& other) const {
+  const SymIntArrayRef dense = other.sym_sizes().slice(other.dim() - format.dense_dim);
+  return {other, indices, format.with_dense_shape(dense), largest};
+}
+
 void Sparse::check_contents() const {
   call::check_pattern(indices, format.encode());
 }

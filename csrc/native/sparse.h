@@ -29,6 +29,9 @@ struct Sparse {
 
   SymInt nse() const { return indices.back().sym_size(-1); }
   Sparse with_values(Tensor other) const { return {std::move(other), indices, format, largest}; }
+  // For values whose dense dimensions have been broadcast to other sizes.
+  Sparse with_broadcast_values(const Tensor& other) const;
+
   // Checks that the arrays' shapes and devices agree. Their contents are not read.
   const Sparse& check() const;
   void check_contents() const;

@@ -49,11 +49,6 @@ void require_zeros(const Tensor& at_missing_entries) {
                ": expected arguments that keep the missing entries zero; use to_dense() first"));
 }
 
-Sparse with_new_values(const Sparse& input, const Tensor& values) {
-  const SymIntArrayRef dense = values.sym_sizes().slice(values.dim() - input.format.dense_dim);
-  return {values, input.indices, input.format.with_dense_shape(dense), input.largest};
-}
-
 }  // namespace
 
 Tensor converted(const Tensor& x, Layout layout, const std::optional<DimVector>& blocksize,
@@ -345,7 +340,7 @@ Tensor elementwise(const AtenCall& call) {
         const auto [input, other] =
             is_binary && x.dim() > 0 ? beside(coalesced(given), x) : std::pair(coalesced(given), x);
         input.check_contents();
-        return with_new_values(input, in_order(input.values, other));
+        return input.with_broadcast_values(in_order(input.values, other));
       }));
 }
 

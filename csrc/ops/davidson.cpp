@@ -41,9 +41,9 @@ class Davidson {
       const Tensor x = combined(basis(), leading);
       const Tensor r =
           pencil_.times_a(x).addcmul_(pencil_.times_m(x), thetas.slice(0, 0, block_), -1);
-      values_ = on_host(thetas.slice(0, 0, block_));
+      values_ = doubles_on_host(thetas.slice(0, 0, block_));
       const std::vector<double> residuals =
-          on_host(pencil_.has_mass() ? column_norms(r) / column_norms(x) : column_norms(r));
+          doubles_on_host(pencil_.has_mass() ? column_norms(r) / column_norms(x) : column_norms(r));
       const double worst = *std::max_element(residuals.begin(), residuals.begin() + k_);
       polished += worst <= loosest_ * scale() ? 1 : 0;
       if (worst <= tolerance() || used_ == pencil_.size() ||
@@ -126,11 +126,6 @@ class Davidson {
     return out;
   }
 
-  std::vector<double> on_host(const Tensor& numbers) const {
-    const Tensor copy = pencil_.device.read_on_host(numbers.contiguous());
-    return {copy.const_data_ptr<double>(), copy.const_data_ptr<double>() + copy.numel()};
-  }
-
   void start() {
     const int64_t n = pencil_.size();
     if (capacity_ == n) {  // The basis will be the whole space in any case.
@@ -198,7 +193,7 @@ class Davidson {
       const Tensor squares = at::real(gram.diagonal());
       const Tensor scales = squares.abs().rsqrt().nan_to_num_(0, 0, 0);
       const auto [weights, rotation] = at::linalg_eigh(gram * scales * scales.unsqueeze(1));
-      const std::vector<double> sizes = on_host(weights);
+      const std::vector<double> sizes = doubles_on_host(weights);
       SPARSE_CHECK_LINALG(sizes.front() > -1e-6, "M is not positive definite for ", pencil_.name);
       const int64_t dropped = std::max<int64_t>(
           std::ranges::count_if(sizes, [&](double size) { return size <= kDependent * x.size(1); }),

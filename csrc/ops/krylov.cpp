@@ -26,12 +26,12 @@ class KrylovSolver {
         0.9;  // The residual that a method carries is not quite the true one.
     const Tensor of_b = norms(b_);
     goals_ = of_b * (kMargin * rtol_);
-    const std::vector<double> sizes = on_host(of_b);
+    const std::vector<double> sizes = doubles_on_host(of_b);
     std::vector<double> before(systems_.count, HUGE_VAL);
     std::vector<bool> is_settled(systems_.count);
     while (true) {
       Tensor r = iteration_.product(x_).neg_().add_(b_);
-      const std::vector<double> now = on_host(norms(r));
+      const std::vector<double> now = doubles_on_host(norms(r));
       std::vector<double> limits;
       bool is_any_open = false;
       bool is_any_slow = false;
@@ -74,13 +74,8 @@ class KrylovSolver {
                                   c10::promoteTypes(vectors.scalar_type(), at::kDouble));
   }
 
-  std::vector<double> on_host(const Tensor& numbers) const {
-    const Tensor copy = device_.read_on_host(numbers);
-    return {copy.const_data_ptr<double>(), copy.const_data_ptr<double>() + copy.numel()};
-  }
-
   std::vector<double> rounding_limits() const {
-    return on_host(norms(iteration_.product_of_sizes(x_)) * (4 * epsilon_));
+    return doubles_on_host(norms(iteration_.product_of_sizes(x_)) * (4 * epsilon_));
   }
 
   // Later rounds then leave the system alone.

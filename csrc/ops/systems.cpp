@@ -57,6 +57,11 @@ std::string SquareBatch::name_of(int64_t matrix) const {
   return place.empty() ? "the matrix" : c10::str("matrix ", IntArrayRef(place), " of the batch");
 }
 
+std::vector<double> doubles_on_host(const Tensor& numbers) {
+  const Tensor copy = Device("solve", numbers).read_on_host(numbers.contiguous());
+  return {copy.const_data_ptr<double>(), copy.const_data_ptr<double>() + copy.numel()};
+}
+
 Interruption new_interruption() {
   return Interruption(let_python_handle_signals);
 }

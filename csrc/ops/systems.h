@@ -36,6 +36,9 @@ inline double epsilon_of(ScalarType dtype) {
   return c10::toRealValueType(dtype) == at::kFloat ? 0x1p-23 : 0x1p-52;
 }
 
+// Of a float64 tensor. The host waits.
+std::vector<double> doubles_on_host(const Tensor& numbers);
+
 // It lets Python handle its signals, where there is a Python.
 Interruption new_interruption();
 

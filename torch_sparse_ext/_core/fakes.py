@@ -345,11 +345,11 @@ def _dropout_keep(positions: Tensor, dropout_p: float, seed: Tensor) -> Tensor:
     return positions.new_empty(positions.shape, dtype=torch.bool)
 
 
-def _like_first(values: Tensor, *others: Tensor) -> Tensor:
+def _like_first(values: Tensor, *others: Any) -> Tensor:
     return values.new_empty(values.shape)
 
 
-for _name in ("_row_softmax", "_row_softmax_backward", "_row_sum"):
+for _name in ("_row_softmax", "_row_softmax_backward", "_row_sum", "_inverse_at_entries"):
     torch.library.register_fake(f"sparse_ext::{_name}", _like_first)
 
 
@@ -361,11 +361,6 @@ def _factor(values: Tensor, indices: Indices, format: Code, *options: Any) -> Te
 @_fake
 def _slogdet(values: Tensor, indices: Indices, format: Code, factors: Tensor) -> Tensor:
     return values.new_empty((*Format.decode(format).batch_shape, 2))
-
-
-@_fake
-def _inverse_at_entries(values: Tensor, indices: Indices, format: Code, factors: Tensor) -> Tensor:
-    return values.new_empty(values.shape)
 
 
 @_fake
