@@ -29,7 +29,7 @@ from ._functional.statistics import topk
 from ._functional.triplets import TripletPlan
 from ._ragged.array import RaggedSparse
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Without `sum`, so that `import *` leaves Python's alone.
 __all__ = [

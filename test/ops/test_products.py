@@ -91,6 +91,14 @@ def test_every_tile(device, dtype, layout, blocksize, width, striding):
     )
 
 
+@pytest.mark.parametrize("rows", [2**13, 2**16])
+def test_a_large_result_whose_rows_are_mostly_empty(rows):
+    """The CPU writes those rows, or all, past its caches."""
+    weight = torch.randint(-2, 3, (rows, 16)).float() * (torch.rand(rows, 1) < 0.2)
+    x = torch.randint(-2, 3, (16, 256)).float()
+    assert torch.equal(tse.to_ragged(weight, CSR) @ x, weight @ x)
+
+
 def long_row(dtype):
     """One row holds nearly all entries, and the matrix is too wide for a packed panel."""
     x = random_values((2, 4, 40_000), dtype) * (torch.rand(2, 4, 40_000) < 0.001)
