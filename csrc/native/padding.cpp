@@ -92,7 +92,8 @@ int64_t length_of_leading_run(const Sparse& input, IndexArray offsets, IndexArra
   for (int64_t line = matrix * lines; line < (matrix + 1) * lines; ++line) {
     // The indices rise, so those that equal their place come first.
     int64_t low = 0;
-    int64_t high = std::min({offsets[line + 1] - first - length, nse - length, width});
+    const int64_t end = std::clamp(offsets[line + 1], first, first + nse);
+    int64_t high = std::min(end - first - length, width);
     while (low < high) {
       const int64_t middle = (low + high) / 2;
       plain[first + length + middle] == middle ? low = middle + 1 : high = middle;

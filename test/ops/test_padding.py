@@ -255,6 +255,14 @@ def test_too_few_offsets_are_refused_before_the_search_for_padding():
         tse.softmax(s)
 
 
+@pytest.mark.parametrize("offset", [-(2**63), 2**63 - 1])
+def test_the_search_for_padding_takes_any_offset(offset):
+    offsets, columns = torch.tensor([0, 1, offset, 2]), torch.tensor([0, 0])
+    s = torch.sparse_csr_tensor(offsets, columns, torch.zeros(2), (3, 1), check_invariants=False)
+    with pytest.raises(RuntimeError, match="compressed_indices must"):
+        tse.softmax(s)
+
+
 def test_padding_that_was_written_to_is_data():
     s = tse.to_sparse_csr(torch.tensor(UNEVEN))
     s.values().data[0, 0] = 2

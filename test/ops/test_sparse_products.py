@@ -184,3 +184,8 @@ def test_bad_arguments():
         tse.matmul(r, torch.ones(3), reduce="max")
     with pytest.raises(RuntimeError, match="matmul: expected reduce='sum' for two sparse"):
         tse.matmul(r, r.mT, reduce="amax")
+
+
+def test_narrow_integer_terms_are_compared_before_they_wrap(device):
+    r = tse.to_ragged(torch.tensor([[-100, 1]], dtype=torch.int8), CSR)
+    assert tse.matmul(r, torch.tensor([2, 3], dtype=torch.int8), reduce="amax").tolist() == [3]

@@ -201,13 +201,15 @@ def reduction(rng, case):
 
 def largest_term(rng, case):
     def reference(dense, stored, x):
-        terms = (dense * oracle.wide(x)).to(x.dtype)  # Integers wrap before they are compared.
-        terms = terms.double().masked_fill(~stored, -math.inf)
-        return torch.cat([terms, terms.new_full((*terms.shape[:-1], 1), -math.inf)], -1).amax(-1)
+        terms = dense * oracle.wide(x)  # Narrow integers wrap only after they are compared.
+        lowest = -math.inf if terms.is_floating_point() else torch.iinfo(terms.dtype).min
+        terms = torch.nn.functional.pad(terms.masked_fill(~stored, lowest), (0, 1))
+        terms[..., -1] = lowest
+        return terms.amax(-1).where(stored.any(-1), 0)
 
     return (
         lambda s, x: tse.matmul(s, x.flatten(), reduce="amax"),
-        lambda dense, stored, x: reference(dense, stored, x.flatten()).nan_to_num(neginf=0),
+        lambda dense, stored, x: reference(dense, stored, x.flatten()),
         strategies.random_values(case.shape[-1:], case.dtype, exact=True),
     )
 
@@ -260,10 +262,14 @@ def planned(rng, case):
 
 def sparse_mask(rng, case):
     (other, _), options = partner(rng, case, case.shape), random_format(rng, COMPRESSED)
-    return (
-        lambda s: tse.to_ragged(s, *options, mask=other),
-        lambda dense, stored: masked_from_the_front(dense, oracle.stored_in(other)),
-    )
+
+    def reference(dense, stored):
+        keep = oracle.stored_in(other)
+        sizes = zip(dense.shape[::-1], keep.shape[::-1], strict=False)
+        broadcasts = all(a == b or 1 in (a, b) for a, b in sizes)
+        return dense * keep if broadcasts else masked_from_the_front(dense, keep)
+
+    return lambda s: tse.to_ragged(s, *options, mask=other), reference
 
 
 def attention(rng, case):
