@@ -40,6 +40,11 @@ def real_calls(rng):
     return rng.sample(record.calls, min(len(record.calls), 6))
 
 
+def reads_packed(operator, arguments):
+    """A GPU checks only the bounds of such indices, and adds up entries that are out of order."""
+    return operator.name() == "sparse_ext::_multiply" and arguments[1][1].dtype == torch.uint8
+
+
 def run_round(rng):
     for operator, sound in (calls_of_a_layer if rng.random() < 0.15 else real_calls)(rng):
         arguments = list(pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, sound))
@@ -51,7 +56,9 @@ def run_round(rng):
         other = "cpu" if operator.name() in FOR_THE_CPU_ONLY else "emulated"
         outcomes = [attempt(device, operator, *arguments) for device in ("cpu", other)]
         (answered, on_cpu), (also_answered, emulated) = outcomes
-        assert answered == also_answered, f"only one device refuses {operator}{arguments}"
+        assert answered == also_answered or (also_answered and reads_packed(operator, arguments)), (
+            f"only one device refuses {operator}{arguments}"
+        )
         if on_cpu is not None:
             results = (pytree.tree_map(oracle.wide, result) for result in (on_cpu, emulated))
             torch.testing.assert_close(
