@@ -24,7 +24,9 @@ RANKS = 2
 def network(density=0.5, seed=0):
     """Blocks by expert, then a compact layer, then an ordinary one."""
     torch.manual_seed(seed)
-    compact = tse.nn.sparsify(prune_weights(torch.nn.Linear(8, 32), density))
+    compact = tse.nn.sparsify(
+        prune_weights(torch.nn.Linear(8, 32), density), filter=lambda *_: True
+    )
     layers = sparse_layer((3, 8, 6), density=density), torch.nn.Tanh(), compact
     return torch.nn.Sequential(*layers, sparse_layer((4, 32), CSR, density)).double()
 

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_sparse_ext as tse
 from devices import ROOT
+from peers import pytorch_geometric
 
 pytestmark = pytest.mark.integration
 
@@ -87,7 +88,7 @@ def test_a_graph_network_compiles_once_for_all_sizes(graph_network, layer):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_graph_layer_matches_pytorch_geometric(graph_network, layer):
-    pytest.importorskip("torch_geometric")
+    pytorch_geometric()
     from benchmarks.rows.arrays import geometric_twin
 
     edges = torch.rand(30, 30) < 0.1

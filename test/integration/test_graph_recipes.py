@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 import torch_sparse_ext as tse
 from devices import ROOT
+from peers import pytorch_geometric
 
-geometric = pytest.importorskip("torch_geometric")
+geometric = pytorch_geometric()
 utils = geometric.utils
 
 NODES, EDGES = 6, 24  # Enough for repeated edges and self-loops.

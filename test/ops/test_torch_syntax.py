@@ -13,6 +13,7 @@ import torch_sparse_ext as tse
 from calls import as_leaf, convert, gradient_as_dense
 from expressions import CONVERSIONS, EXPRESSIONS, ON_ANY_ARRAY, ramp
 from oracle import BLOCKED, BSR, COO, CSR, LAYOUTS
+from peers import pytorch_geometric
 from strategies import KINDS, kind_name
 
 UNEVEN = [[[0.0, 6]], [[2, 4]]]
@@ -204,7 +205,7 @@ def test_dense_programs_are_traced_and_mapped_as_before():
 @pytest.mark.integration
 @pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv"])
 def test_unchanged_layers_of_pytorch_geometric(name):
-    layer = getattr(pytest.importorskip("torch_geometric.nn"), name)(5, 4)
+    layer = getattr(pytorch_geometric().nn, name)(5, 4)
     edges, x = (torch.rand(9, 9) < 0.3).fill_diagonal_(False), torch.randn(9, 5, requires_grad=True)
 
     def outcome(graph):
