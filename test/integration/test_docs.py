@@ -45,7 +45,7 @@ def test_links_and_make_targets_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [
-                heading.lower().replace(" ", "-").replace(".", "") for heading in headings
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
     for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
