@@ -4,7 +4,6 @@ Values are small integers and stay so, which makes every comparison exact.
 """
 
 import copy
-import io
 from dataclasses import dataclass
 
 import pytest
@@ -25,6 +24,7 @@ import oracle
 import torch_sparse_ext as tse
 from calls import as_leaf, convert, gradient_as_dense
 from interruptions import KINDS_OF_FAILURE, failing
+from layers import reloaded
 from oracle import BLOCKED, COMPRESSED, COO, CSR, dense_of, stored_in
 from strategies import KINDS, Case, random_values
 
@@ -42,12 +42,6 @@ def built(kind, shape, seed, density=0.4):
     layout, ragged = kind
     blocksize = (2, 2) if layout in BLOCKED else None
     return Case(layout, tuple(shape), (), blocksize, ragged, seed=seed, density=density).build()
-
-
-def reloaded(thing):
-    file = io.BytesIO()
-    torch.save(thing, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def memory_of(tensor):

@@ -1,7 +1,6 @@
 """A mask has its true shape, whatever its blocks, and hides whatever lies behind it."""
 
 import copy
-import io
 import math
 
 import pytest
@@ -12,6 +11,8 @@ from torch.testing import assert_close
 
 import attending
 import torch_sparse_ext as tse
+from calls import as_dense
+from layers import reloaded
 from oracle import BSR, CSC
 from strategies import every_kind, name_of
 
@@ -23,17 +24,6 @@ def mask_of(dense, blocksize):
     return tse.block_mask(
         lambda b, h, i, j: dense[b, h, i, j], batch, heads, queries, keys, blocksize
     )
-
-
-def reloaded(mask):
-    file = io.BytesIO()
-    torch.save(mask, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def as_dense(x):
-    return x if x.layout == torch.strided else tse.to_dense(x)
 
 
 # Each takes two masks of one shape, both sparse or both strided.

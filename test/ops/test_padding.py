@@ -1,6 +1,5 @@
 """A padded batch stands for the ragged one: padding changes no result and no gradient."""
 
-import io
 import math
 
 import pytest
@@ -13,17 +12,11 @@ import oracle
 import torch_sparse_ext as tse
 from calls import as_leaf, convert, gradient_as_dense
 from devices import error_start
+from layers import reloaded
 from oracle import BLOCKED, BSR, COMPRESSED, CSC, CSR
 from strategies import Case
 
 UNEVEN = [[[0.0, 6]], [[2, 4]]]
-
-
-def saved_and_loaded(s):
-    file = io.BytesIO()
-    torch.save(s, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def rebuilt(s):
@@ -38,7 +31,7 @@ COPIES = {
     "from its arrays": rebuilt,
     "through float32": lambda s: s.float().to(s.dtype),
     "through bfloat16": lambda s: s.bfloat16().to(s.dtype),
-    "save": saved_and_loaded,
+    "save": reloaded,
     "our transposes": lambda s: tse.transpose(tse.transpose(s, -1, -2), -1, -2),
     "our reshapes": lambda s: tse.squeeze(tse.unsqueeze(s, 0), 0),
     "our product": lambda s: tse.mul(tse.mul(s, -1), -1),
@@ -226,7 +219,7 @@ def test_a_true_zero_counts(device, layout, zero):
     blocksize = 1 if layout == BSR else None
     r = tse.to_ragged(x, layout, blocksize, mask=mask)
     padded = r.to_padded()
-    for s in (padded, padded.clone(), saved_and_loaded(padded)):
+    for s in (padded, padded.clone(), reloaded(padded)):
         assert tse.to_dense(tse.softmax(s))[0].tolist() == [[0.5, 0, 0.5]]
     for s in (padded[0], r[0].to_padded()):
         assert tse.to_dense(tse.softmax(s)).tolist() == [[0.5, 0, 0.5]]

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import oracle
 import torch_sparse_ext as tse
-from calls import as_leaf, convert, gradient_as_dense
+from calls import as_dense, as_leaf, convert, gradient_as_dense
 from expressions import CONVERSIONS, EXPRESSIONS, ON_ANY_ARRAY, ramp
 from oracle import BLOCKED, BSR, COO, CSR, LAYOUTS
 from peers import pytorch_geometric
@@ -23,10 +23,6 @@ UNEVEN = [[[0.0, 6]], [[2, 4]]]
 def extended():
     with tse.extend_torch():
         yield
-
-
-def as_dense(x):
-    return x if x.layout == torch.strided else tse.to_dense(x)
 
 
 def mistake(name, s, x, stored):

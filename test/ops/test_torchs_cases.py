@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import torch_sparse_ext as tse
+from calls import as_dense
 from devices import ROOT
 from oracle import BSR, CSC, CSR
 
@@ -26,10 +27,6 @@ RANDOM_FILLS = {"cauchy", "exponential", "geometric", "log_normal", "normal.in_p
 
 def is_matrix(x):
     return isinstance(x, torch.Tensor) and x.layout == torch.strided and x.dim() >= 2
-
-
-def as_dense(x):
-    return tse.to_dense(x) if getattr(x, "layout", torch.strided) != torch.strided else x
 
 
 def called(op, r, sample):

@@ -35,6 +35,11 @@ def as_leaf(s):
     return leaf, leaf
 
 
+def as_dense(x):
+    """What is not sparse stays as it is."""
+    return tse.to_dense(x) if getattr(x, "layout", torch.strided) != torch.strided else x
+
+
 def gradient_as_dense(s, grad):
     if isinstance(s, tse.RaggedSparse):
         return oracle.dense_of(s.with_values(grad))
