@@ -151,3 +151,40 @@ def test_a_plan_refuses_what_does_not_fit():
         tse.TripletPlan([[0, 3], [0, 1]], (2, 2))
     with pytest.raises(RuntimeError, match=r"TripletPlan: expected strided values of shape \[2\]"):
         tse.TripletPlan([[0, 1], [0, 1]], (2, 2))(torch.ones(3))
+
+
+def mesh(side, dtype):
+    corners = (torch.arange(side)[:, None] * (side + 1) + torch.arange(side)).view(-1, 1)
+    nodes = corners + torch.tensor([0, 1, side + 2, side + 1])
+    indices = torch.stack([nodes.repeat_interleave(4, 1), nodes.repeat(1, 4)]).flatten(1)
+    return (
+        strategies.random_values(indices.shape[1:], dtype),
+        indices,
+        ((side + 1) ** 2 + 3, (side + 1) ** 2),
+    )
+
+
+@pytest.mark.parametrize("dtype", strategies.REAL, ids=str)
+@pytest.mark.parametrize("layout", [CSR, CSC], ids=str)
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+def test_nearly_sorted_triplets_match_the_general_route(dtype, layout, index_dtype):
+    values, indices, size = mesh(60, dtype)
+    indices[:, 3000:3100] = indices[:, 3000:3001]  # A long line.
+    values[0] = -0.0
+
+    def build(values):
+        return tse.RaggedSparse.from_triplets(values, indices.to(index_dtype), size, layout=layout)
+
+    # A gradient needs the maps of the general sort.
+    actual, expected = build(values), build(values.clone().requires_grad_()).detach()
+    for pair in zip(oracle.arrays_of(actual), oracle.arrays_of(expected), strict=True):
+        assert torch.equal(*(array.view(torch.uint8) for array in pair))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("index", [-1, 2**32 + 5])
+def test_nearly_sorted_triplets_are_checked(dim, index):
+    values, indices, size = mesh(20, torch.float32)
+    indices[dim, 5000] = index
+    with pytest.raises(RuntimeError, match=f"index {index} is out of bounds for dimension {dim}"):
+        tse.RaggedSparse.from_triplets(values, indices, size)
