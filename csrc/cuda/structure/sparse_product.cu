@@ -6,6 +6,7 @@
 // lines, so that is needed only where both are long.
 #include "core/portable/sparse_product.h"
 
+#include "core/numbers.h"
 #include "cuda/cuts.cuh"
 #include "cuda/group.cuh"
 #include "cuda/kernels.h"
@@ -41,23 +42,12 @@ __global__ void multiply_sparse_lines(const __grid_constant__ SparseProductTask 
   }
 }
 
-template <class T>
-struct RealOf {
-  using Type = T;
-};
-template <class T>
-struct RealOf<Complex<T>> {
-  using Type = T;
-};
-
 // One pass over a piece of a long line of x.
 template <class T>
 class LongLine {
-  using Real = typename RealOf<T>::Type;
-
  public:
   static constexpr int64_t kReals = kIsComplex<T> ? 2 : 1;
-  static constexpr int64_t kWords = kReals * ExactSums<Real>::kWords;
+  static constexpr int64_t kWords = kReals * ExactSums<Real<T>>::kWords;
 
   __device__ LongLine(const SparseProductTask& task, const Piece& piece, unsigned long long* words,
                       SumPass pass)
@@ -171,7 +161,7 @@ class LongLine {
   const SparseProductTask& task_;
   Piece piece_;
   Range outs_;
-  ExactSums<Real> sums_;
+  ExactSums<Real<T>> sums_;
   SumPass pass_;
 };
 
