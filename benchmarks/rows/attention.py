@@ -118,11 +118,8 @@ def sliding_window(setting, tokens, window):
 
 @row("attention by head, with backward", 12, memory_bound=None)
 def random_blocks(setting):
-    blocks = inputs.rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(
-        64, dtype=torch.bool
-    )
-    allowed = blocks.repeat_interleave(32, 1).repeat_interleave(32, 2).to(setting.device)
-    mask, qkv = tse.to_ragged(allowed, BSR, 32), operands(setting, 2048, len(blocks))
+    allowed = inputs.mask_by_head(setting)
+    mask, qkv = tse.to_ragged(allowed, BSR, 32), operands(setting, 2048, len(allowed))
     ours = Contender(seeded(with_gradients, tse.attention, qkv), lambda: (mask.clone(),))
     theirs = Contender(
         seeded(with_gradients, scaled_dot_product_attention, qkv), lambda: (allowed[None],)
@@ -209,9 +206,7 @@ def mistral(setting, decodes):
         own.set_attn_implementation(name)
         if not decodes:
             return Contender(lambda: run(own, 0, tokens))
-        cache = getattr(run(own, 0, tokens), "cache", None)
-        if cache is None:
-            raise Unavailable("it needs a newer transformers, whose models return a `cache`")
+        cache = inputs.cache_of(run(own, 0, tokens))
         return Contender(decode, lambda: (own, copy.deepcopy(cache)))
 
     return Workload(by("sparse"), {"sdpa": by("sdpa")}, lambda out: [out.last_hidden_state[:, -1]])

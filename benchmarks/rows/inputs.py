@@ -5,6 +5,8 @@ import torch
 import torch_sparse_ext as tse
 from examples.smtx import read_mask
 
+from ..workload import Unavailable
+
 # The entries of the six pruned layers, for generated stand-ins.
 PRUNED_NSE = (58_872, 19_051, 19_537, 21_054, 20_900, 16_100)
 
@@ -14,6 +16,21 @@ def rising_mask(batch, rows, columns, low, high, block=1, scale=1):
     density = torch.linspace(low, high, batch).repeat(scale).view(-1, 1, 1)
     mask = torch.rand(batch * scale, rows // block, columns // block) < density
     return mask.repeat_interleave(block, 1).repeat_interleave(block, 2) if block > 1 else mask
+
+
+def mask_by_head(setting):
+    """For 8 heads of 2,048 tokens: the diagonal, and 2% to 20% of the 32x32 blocks."""
+    blocks = rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(
+        64, dtype=torch.bool
+    )
+    return blocks.repeat_interleave(32, 1).repeat_interleave(32, 2).to(setting.device)
+
+
+def cache_of(output):
+    """What a model has read, to decode from."""
+    if getattr(output, "cache", None) is None:
+        raise Unavailable("it needs a newer transformers, whose models return a `cache`")
+    return output.cache
 
 
 def randn(setting, *shape):

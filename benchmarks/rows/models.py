@@ -11,6 +11,7 @@ import torch
 import torch_sparse_ext as tse
 
 from ..workload import Contender, Unavailable, Workload, row
+from .inputs import cache_of
 from .layers import pruned, sparse_layer
 from .structure import BSR
 
@@ -66,9 +67,7 @@ def language_model(setting, decodes):
     def contender(model):
         if not decodes:
             return Contender(lambda: read(model).logits)
-        cache = getattr(read(model), "cache", None)
-        if cache is None:
-            raise Unavailable("it needs a newer transformers, whose models return a `cache`")
+        cache = cache_of(read(model))
         return Contender(functools.partial(decode, model), lambda: (copy.deepcopy(cache),))
 
     weights = sum(each.numel() for each in ours.model.layers.parameters())

@@ -104,10 +104,7 @@ def masked_product(setting):
 @row("composed attention, with backward", 5, memory_bound=None)
 def attention(setting):
     heads = 8 * setting.scale
-    blocks = inputs.rising_mask(8, 64, 64, 0.02, 0.2, scale=setting.scale) | torch.eye(
-        64, dtype=torch.bool
-    )
-    allowed = blocks.repeat_interleave(32, 1).repeat_interleave(32, 2).to(setting.device)
+    allowed = inputs.mask_by_head(setting)
     mask = tse.to_ragged(allowed, BSR, 32)
     q, k, v = (inputs.randn(setting, heads, 2048, 64).requires_grad_() for _ in range(3))
     grad = inputs.randn(setting, heads, 2048, 64)

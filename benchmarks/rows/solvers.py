@@ -16,6 +16,11 @@ REAL = {"bcsstk13": (2003, 83_883), "cryg2500": (2500, 12_349), "zenios": (2873,
 REPEATS = 32
 
 
+def in_double(setting):
+    """Solvers work in float64, unless the run asks for a 16-bit type."""
+    return replace(setting, dtype=torch.float64) if setting.dtype == torch.float32 else setting
+
+
 def along_a_diagonal(setting, name):
     """The matrix repeated, and a note if it is not the real one."""
     path = setting.data and setting.data / f"suitesparse/{name}.mtx"
@@ -38,7 +43,7 @@ def along_a_diagonal(setting, name):
 
 @row("A.mT @ x, random", 1, matrix_name=None, transposes=True)
 def vector_product(setting, matrix_name, transposes):
-    setting = replace(setting, dtype=torch.float64) if setting.dtype == torch.float32 else setting
+    setting = in_double(setting)
     if matrix_name:
         r, note = along_a_diagonal(setting, matrix_name)
     else:
@@ -74,7 +79,7 @@ def assembly(setting, is_planned):
         .flatten(1)
         .to(setting.device)
     )
-    setting = replace(setting, dtype=torch.float64) if setting.dtype == torch.float32 else setting
+    setting = in_double(setting)
     values, size = inputs.randn(setting, indices.shape[1]), ((across + 1) * (down + 1),) * 2
     peers = {
         "torch": Contender(
