@@ -55,7 +55,7 @@ int64_t scattered_run(const Compressed& pattern, int64_t row_bytes);
 
 // The kernels between which plan_spmm chooses.
 void multiply_by_lines(const SpmmTask& task);
-void multiply_sharing_loads(const SpmmTask& task);
+void multiply_in_strips(const SpmmTask& task);
 void multiply_by_block_dots(const SpmmTask& task);
 bool multiply_by_bitmap(const SpmmTask& task);  // False if the strided operand is not finite.
 // False if the task is not for this kernel.

@@ -14,7 +14,7 @@ from checks import check_matmul
 from oracle import BSR, CSR
 from strategies import REAL, Case, random_values, restrided, stridings
 
-SHARED, NO_TRANSPOSE = "with shared loads", "with no transpose"
+STRIPS, NO_TRANSPOSE = "in strips", "with no transpose"
 VECTORS = tse.build_info()["instruction_set"]
 MANY = {"portable": 400, "neon": 400, "avx2": 260, "avx512": 200}[VECTORS]
 
@@ -37,8 +37,8 @@ def matrix(shape, density, dtype=torch.float32, block=None, **options):
         (0.9, None, 1, "by a bitmap"),
         (0.01, None, 1, "by lines"),
         (0.5, (16, 16), 1, "by dots"),
-        (0.6, None, 512, SHARED),
-        (0.9, (1, 4), 512, SHARED),
+        (0.6, None, 512, STRIPS),
+        (0.9, (1, 4), 512, STRIPS),
         (0.02, None, 512, "by lines"),
         (0.5, (4, 4), 512, "by lines"),
     ],
@@ -55,14 +55,14 @@ def test_the_choice(density, block, tokens, kernel):
     st.sampled_from([(), (2,)]),
     st.integers(24, 210),
     st.sampled_from([184, 192, 344, 384, 576]),
-    st.sampled_from([(0.6, None), (1.0, None), (0.6, None), (0.97, (1, 4)), (1.0, (1, 8))]),
+    st.sampled_from([(0.6, None), (1.0, None), (0.2, None), (0.97, (1, 4)), (1.0, (1, 8))]),
     st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
     st.sampled_from([torch.int32, torch.int64]),
     st.integers(0, 330),
     stridings,
     st.booleans(),
 )
-def test_shared_loads(batch, rows, depth, fill, dtype, index_dtype, more, striding, transposes):
+def test_strips(batch, rows, depth, fill, dtype, index_dtype, more, striding, transposes):
     density, block = fill
     shape = (*batch, rows, depth)
     r = matrix(shape, density, dtype, block, index_dtype=index_dtype, seed=more)
@@ -77,8 +77,9 @@ def test_shared_loads(batch, rows, depth, fill, dtype, index_dtype, more, stridi
 
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("tokens", [64, 72, 88, 104, 130, 200, 400, 1300])
-def test_a_layer_with_any_number_of_tokens(tokens, compact):
-    r, bias, x = matrix((101, 380), 0.6), torch.randn(101), torch.randn(tokens, 380)
+@pytest.mark.parametrize("density", [0.2, 0.6])
+def test_a_layer_with_any_number_of_tokens(density, tokens, compact):
+    r, bias, x = matrix((101, 380), density), torch.randn(101), torch.randn(tokens, 380)
     layer, dense = tse.nn.SparseLinear(r, bias, compact=compact), r.to_dense()
     with torch.no_grad():
         direct = layer(x)
@@ -86,10 +87,10 @@ def test_a_layer_with_any_number_of_tokens(tokens, compact):
     torch.testing.assert_close(direct, x @ dense.T + bias, rtol=0, atol=1e-4)
 
 
-def test_shared_loads_skip_missing_entries_and_see_writes():
+def test_strips_skip_missing_entries_and_see_writes():
     r, x = matrix((48, 192), 0.7), torch.ones(192, 512)
     x[5] = math.inf
-    assert kernels_of(lambda: r @ x) == {SHARED}
+    assert kernels_of(lambda: r @ x) == {STRIPS}
     for _ in range(3):
         r.values.data.normal_()
         assert torch.equal((r @ x).isfinite(), (r.to_dense()[:, 5:6] == 0).expand(-1, 512))
@@ -97,11 +98,21 @@ def test_shared_loads_skip_missing_entries_and_see_writes():
 
 
 @pytest.mark.parametrize("index", [-1, 10**6])
-def test_shared_loads_refuse_an_index_that_no_counter_saw(index):
+def test_strips_refuse_an_index_that_no_counter_saw(index):
     r, x = matrix((48, 192), 0.7, block=(1, 2)), torch.ones(192, 1024)
     alias = torch.from_dlpack(r.plain_indices)
-    assert kernels_of(lambda: r @ x) == {SHARED}
+    assert kernels_of(lambda: r @ x) == {STRIPS}
     alias[40] = index
+    with pytest.raises(RuntimeError, match="sparse_ext::matmul: "):
+        r @ x
+
+
+def test_strips_refuse_repeats_that_no_counter_saw():
+    r, x = matrix((48, 768), 1.0, block=(1, 2)), torch.ones(768, 1024)
+    alias = torch.from_dlpack(r.plain_indices)
+    assert kernels_of(lambda: r @ x) == {STRIPS}
+    alias[-384:] = 0
+    alias[-1] = -1
     with pytest.raises(RuntimeError, match="sparse_ext::matmul: "):
         r @ x
 

@@ -1,14 +1,15 @@
-// Chooses the kernel of sparse @ dense. The choice rests on the sizes, the vector width and whether
+// Chooses the kernel of sparse @ dense. The choice rests on the sizes, the CPU and whether
 // the indices are packed, and never on threads or on what was kept: it decides the result's bits.
 #include <cmath>
 
 #include "cpu/kernels.h"
+#include "cpu/runtime/parallel.h"
 #include "cpu/simd/routines.h"
 
 namespace sparse_ext::cpu {
 namespace {
 
-enum Method { kExperts, kBitmap, kBlockDots, kSharedLoads, kLines };
+enum Method { kExperts, kBitmap, kBlockDots, kStrips, kLines };
 
 // What the choice looks at.
 struct Sizes {
@@ -77,25 +78,43 @@ bool suits_block_dots(const SpmmTask& task, const Sizes& sizes) {
          tiles_would_idle;
 }
 
-bool suits_shared_loads(const SpmmTask& task, const Sizes& sizes) {
-  if (!sizes.is_summed_in_float || task.block_rows > 1 || !task.has_sorted_lines ||
-      simd::kRunColumns % task.block_columns != 0 || task.check == Check::All) {
-    return false;
+bool strips_read_a_bitmap(const SpmmTask& task, const Sizes& sizes) {
+  constexpr double kLeastForABitmap = 1.0 / 16;  // It then takes at most 2 bytes an entry.
+  return sizes.has_plain_values && task.block_columns == 1 &&
+         sizes.density(task, 64) >= kLeastForABitmap;
+}
+
+// Preparing a run costs by its cells, and each vector of columns then saves by its entries. The
+// unit is a vector's saving on a full matrix.
+double cost_of_preparing(const SpmmTask& task, const Sizes& sizes) {
+  if (sizes.lanes == 16) {
+    const bool is_listed = task.is_packed && task.bitmap == nullptr;
+    return strips_read_a_bitmap(task, sizes) && !is_listed ? 0.35 : 3.5;
   }
-  // Preparing a run costs by its cells, and each vector of columns then saves by its entries. The
-  // unit is a vector's saving on a full matrix.
-  constexpr double kNoSaving = 0.07;  // The density at which a group's rows share too little.
-  constexpr int64_t kFewestLines = 24;
-  const double preparing = sizes.lanes == 16 ? 1.6 : sizes.lanes == 8 ? 2.6 : 50;
   // These have no bitmap. Blocks also have less to gain, since their own loop reads few indices.
   constexpr double kTransposed = 1.3;
-  const double blocked = sizes.lanes == 16 ? 2.5 : task.block_columns <= 4 ? 10 : 28;
-  const double placing = task.block_columns > 1       ? blocked
+  const double placing = task.block_columns > 4       ? 28
+                         : task.block_columns > 1     ? 10
                          : task.order.data != nullptr ? kTransposed
                                                       : 0;
-  const double density = sizes.density(task, simd::kRunColumns / task.block_columns);
-  return task.pattern.lines >= kFewestLines &&
-         sizes.vectors * (density - kNoSaving) >= preparing + placing;
+  return (sizes.lanes == 8 ? 2.6 : 50) + placing;
+}
+
+bool suits_strips(const SpmmTask& task, const Sizes& sizes) {
+  constexpr double kNoSaving = 0.07;  // The density at which a run has too few entries.
+  constexpr int64_t kFewestLines = 24;
+  constexpr double kFewestVectors = 4;
+  if (!sizes.is_summed_in_float || task.block_rows > 1 || !task.has_sorted_lines ||
+      task.check == Check::All || task.pattern.lines < kFewestLines ||
+      sizes.vectors < kFewestVectors) {
+    return false;
+  }
+  const int64_t run = simd::routines()
+                          .strip_shape(static_cast<int64_t>(sizes.vectors), first_cache_bytes())
+                          .run_columns;
+  return run % task.block_columns == 0 &&
+         sizes.vectors * (sizes.density(task, run / task.block_columns) - kNoSaving) >=
+             cost_of_preparing(task, sizes);
 }
 
 }  // namespace
@@ -113,12 +132,9 @@ SpmmPlan plan_spmm(const SpmmTask& task) {
   if (task.experts) {  // Each has a plan of its own.
     return by_index(kExperts, "sparse_ext::product of experts");
   }
-  if (suits_shared_loads(task, sizes)) {
-    constexpr double kLeastForABitmap = 1.0 / 16;  // It then takes at most 2 bytes an entry.
-    constexpr const char* kName = "sparse_ext::product with shared loads";
-    const bool has_bitmap = sizes.has_plain_values && task.block_columns == 1 &&
-                            sizes.density(task, 64) >= kLeastForABitmap;
-    return has_bitmap ? by_bitmap(kSharedLoads, kName) : by_index(kSharedLoads, kName);
+  if (suits_strips(task, sizes)) {
+    constexpr const char* kName = "sparse_ext::product in strips";
+    return strips_read_a_bitmap(task, sizes) ? by_bitmap(kStrips, kName) : by_index(kStrips, kName);
   }
   if (suits_bitmap(task, sizes)) {
     return by_bitmap(kBitmap, "sparse_ext::product by a bitmap");
@@ -153,8 +169,8 @@ void spmm(Stream, const SpmmTask& task, const SpmmPlan& plan) {
   switch (plan.method) {
     case kExperts:
       return multiply_experts(task);
-    case kSharedLoads:
-      return multiply_sharing_loads(task);
+    case kStrips:
+      return multiply_in_strips(task);
     case kBlockDots:
       return multiply_by_block_dots(task);
     case kBitmap:

@@ -23,13 +23,24 @@ void run_on_threads(int threads, void (*body)(const void*, int), const void* con
   });
 }
 
-// sysconf would give the sum over a whole socket, of which a core may reach an eighth.
+namespace {
+
+// sysconf would give the last cache's sum over a whole socket, of which a core may reach an eighth.
+size_t cache_bytes(const char* index, size_t otherwise) {
+  size_t kilobytes = 0;
+  std::ifstream(std::string("/sys/devices/system/cpu/cpu0/cache/") + index + "/size") >> kilobytes;
+  return kilobytes > 0 ? kilobytes * 1024 : otherwise;
+}
+
+}  // namespace
+
+int64_t first_cache_bytes() {
+  static const auto bytes = static_cast<int64_t>(cache_bytes("index0", 1 << 15));
+  return bytes;
+}
+
 size_t last_cache_bytes() {
-  static const size_t bytes = [] {
-    size_t kilobytes = 0;
-    std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kilobytes;
-    return kilobytes > 0 ? kilobytes * 1024 : SIZE_MAX;
-  }();
+  static const size_t bytes = cache_bytes("index3", SIZE_MAX);
   return bytes;
 }
 

@@ -129,6 +129,7 @@ void parallel_lines(const Compressed& pattern, double weight, const F& f) {
 
 // Of the largest cache, or more than any has if that is unknown.
 size_t last_cache_bytes();
+int64_t first_cache_bytes();  // For data.
 // Whether to read so many bytes with kPassingThrough, which spares a table that they index.
 bool should_pass_through(size_t bytes);
 

@@ -14,7 +14,12 @@
 #include "cpu/simd/sample.h"
 #include "cpu/simd/sample_panel.h"
 #include "cpu/simd/scatter.h"
+
+#if SPARSE_VECTOR_BYTES == 64
+#include "cpu/simd/marked_lines.h"
+#else
 #include "cpu/simd/shared_loads.h"
+#endif
 
 namespace sparse_ext::cpu::simd {
 namespace {
@@ -65,7 +70,7 @@ inline void install(Routines& routines, const char* name) {
   routines.list_bits = list_bits;
   routines.greatest_short = greatest_short;
   routines.copy_runs = copy_runs;
-  routines.panel_vectors = kPanelVectors;
+  routines.strip_shape = strip_shape;
   routines.multiply_run = multiply_run;
   install_arithmetic<float, double, c10::Half, c10::BFloat16>(routines);
   install_fronts<float, double>(routines);

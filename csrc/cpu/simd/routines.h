@@ -1,6 +1,7 @@
 // Single-threaded hot loops, compiled once per instruction set and chosen at run time.
 #pragma once
 
+#include <array>
 #include <tuple>
 
 #include "core/array_kernels.h"
@@ -12,7 +13,9 @@ constexpr int64_t kMostLines = 128;  // Of a PanelSample, or a LineProduct but b
 constexpr int64_t kVectorsAtOnce = 4;
 constexpr int64_t kListedWords = 1024;
 constexpr int64_t kListSlack = 8;
-constexpr int64_t kRunColumns = 192;  // That a group of rows takes at a time; see shared_loads.h.
+constexpr int64_t kRunColumns = 192;  // The most that a strip takes at a time.
+constexpr int kRunWords = kRunColumns / 64;
+constexpr int64_t kMostStripLines = 192;
 
 template <class T>
 struct Tile {
@@ -71,14 +74,30 @@ struct BitmapProduct {
   int64_t out_stride;
 };
 
+// How a product in strips is cut.
+struct StripShape {
+  int64_t lines;  // Half of them are still whole groups and whole vectors.
+  int64_t panels;
+  int64_t run_columns;  // A multiple of 64.
+  double preparing;     // A cell of a bitmap, over the cost of staging a dense element.
+};
+
+using RunBits = std::array<uint64_t, kRunWords>;
+
+// The columns of a run that one line stores, and their values end to end.
+struct MarkedLine {
+  RunBits bits;
+  const float* values;
+};
+
 // The columns of a run that a group of rows stores. Those of kind k are from ends[k - 1] to
 // ends[k].
 struct RowGroup {
   uint8_t ends[16];
-  uint8_t columns[kRunColumns + 64];
+  uint8_t columns[kRunColumns + 8];
 };
 
-// Some lines of entries that are one row high, in the kRunColumns columns from `first_column` on.
+// Some lines of entries that are one row high, in a run of columns.
 // The pattern is read from the bitmap, else from the short indices, else from the plain ones.
 template <class Stored>
 struct RunSource {
@@ -86,21 +105,26 @@ struct RunSource {
   const uint16_t* short_plain;
   const uint64_t* bitmap;
   IndexArray order;
-  int64_t block_columns;  // Divides kRunColumns.
+  int64_t block_columns;  // Divides the run's length.
   const Stored* values;
   Range lines;
-  int64_t first_column;
+  Range columns;     // May reach past the matrix.
   int64_t* cursors;  // Each line's first entry of this run. They move on to the next run.
-  float* tile;       // Gets (lines, kRunColumns) values. Where none is stored it has anything.
+  // These get the prepared run, as the instruction set's multiply_run reads it.
+  float* tile;  // (lines, columns)
   RowGroup* groups;
+  MarkedLine* marked;
 };
 
 // sums = (a prepared run) @ panel, or `sums` plus that. Rows of both have `vectors` vectors, and
 // `sums` has room for whole groups.
 struct RunProduct {
   const RowGroup* groups;
+  const MarkedLine* marked;
   const float* tile;
   int64_t rows;
+  int64_t columns;
+  double density;  // Of the whole pattern.
   const float* panel;
   int64_t vectors;
   float* sums;
@@ -322,7 +346,7 @@ struct Routines {
   // Unless `from` is null, copies a block's runs end to end, and prefetches those of `upcoming`.
   void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
                     const char* upcoming);
-  int64_t panel_vectors;  // The most that multiply_run takes.
+  StripShape (*strip_shape)(int64_t vectors, int64_t l1_bytes);
   void (*multiply_run)(const RunProduct&);
   std::tuple<Arithmetic<float>, Arithmetic<double>, Arithmetic<c10::Half>,
              Arithmetic<c10::BFloat16>, Arithmetic<Complex<float>>, Arithmetic<Complex<double>>,

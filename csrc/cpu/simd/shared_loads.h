@@ -1,4 +1,4 @@
-// Sparse @ dense where a few rows of single elements share each load of the dense operand.
+// Sparse @ dense in strips, below AVX-512: a few rows share each load of the dense operand.
 //
 // A group of R rows sorts the columns of a run into 2^R - 1 kinds, by which of the rows store them:
 // bit i of a kind stands for row i. Each kind has a loop of its own, which adds a dense row to the
@@ -6,8 +6,7 @@
 // stored values are multiplied. The contracts are in routines.h.
 #pragma once
 
-#include "cpu/simd/bitmap.h"
-#include "cpu/simd/bits.h"
+#include "cpu/simd/runs.h"
 #include "cpu/simd/sums.h"
 
 namespace sparse_ext::cpu::simd {
@@ -17,9 +16,13 @@ namespace {
 constexpr int kGroupRows = kRegisters == 32 ? 4 : 3;
 constexpr int kPanelVectors = kRegisters == 32 ? 6 : 4;
 constexpr int kAllRows = (1 << kGroupRows) - 1;
-constexpr int kRunWords = kRunColumns / 64;
 
-using RunBits = std::array<uint64_t, kRunWords>;
+inline StripShape strip_shape(int64_t vectors, int64_t /*l1_bytes*/) {
+  return {.lines = 96,
+          .panels = ceil_div(vectors, kPanelVectors),
+          .run_columns = kRunColumns,
+          .preparing = 1};
+}
 
 // ---- Preparing a run.
 
@@ -40,7 +43,6 @@ SPARSE_HD Vec<float> spread_loosely(const Stored* values, uint64_t bits) {
                     static_cast<float>(values[(bits & 1) + (bits >> 1 & 1)]),
                     static_cast<float>(values[count_few_bits(bits & 7)])};
 #else
-#if SPARSE_VECTOR_BYTES == 32
   if constexpr (std::is_same_v<Stored, float>) {
     static constexpr auto kRanks = [] {
       std::array<std::array<uint8_t, 8>, 256> ranks{};
@@ -52,18 +54,17 @@ SPARSE_HD Vec<float> spread_loosely(const Stored* values, uint64_t bits) {
     const __m128i ranks = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(kRanks[bits].data()));
     return _mm256_permutevar8x32_ps(load(values), _mm256_cvtepu8_epi32(ranks));
   }
-#endif
   return spread(values, bits);
 #endif
 }
 
-// These two put one line's values of the run at their columns in `to`, and advance its cursor.
+// Puts one line's values of the run at their columns in `to`, and advances its cursor.
 template <class Stored>
 SPARSE_HD RunBits place_by_bitmap(const RunSource<Stored>& p, int64_t line, int64_t& cursor,
                                   float* to) {
   constexpr int64_t kReach = kRunColumns + kGroup;
   const int64_t words = words_of_a_line(p.pattern);
-  const int64_t first_word = p.first_column / 64;
+  const int64_t first_word = p.columns.begin / 64;
   const Stored* values = p.values + cursor;
   Stored tail[kReach];
   if (cursor + kReach > p.pattern.nse) [[unlikely]] {
@@ -88,54 +89,6 @@ SPARSE_HD RunBits place_by_bitmap(const RunSource<Stored>& p, int64_t line, int6
   return bits;
 }
 
-template <class Stored, class Plain>
-SPARSE_HD RunBits place_by_index(const RunSource<Stored>& p, Plain plain, int64_t line,
-                                 int64_t& cursor, float* to) {
-  alignas(64) char is_stored[kRunColumns] = {};
-  const int64_t end = p.pattern.offsets[line + 1];
-  const auto for_each_entry = [&](int64_t width, const auto& place) __attribute__((always_inline)) {
-    const int64_t first = p.first_column;
-    int64_t entry = cursor;
-    for (uint64_t column = 0; entry < end && (column = plain[entry] * width - first) < kRunColumns;
-         ++entry) {
-      place(entry, column);
-    }
-    cursor = entry;
-  };
-  const Stored* values = p.values;
-  const IndexArray order = p.order;
-  if (const int64_t width = p.block_columns; width > 1) {
-    for_each_entry(width, [&](int64_t entry, uint64_t column) {
-      const Stored* block = values + (order.data != nullptr ? order[entry] : entry) * width;
-      int64_t i = 0;
-      for (; i + kGroup <= width; i += kGroup) {
-        store(to + column + i, load_as<float>(block + i));
-        std::memset(is_stored + column + i, 1, kGroup);
-      }
-      for (; i < width; ++i) {
-        to[column + i] = static_cast<float>(block[i]);
-        is_stored[column + i] = 1;
-      }
-    });
-  } else if (order.data != nullptr) {
-    for_each_entry(1, [&](int64_t entry, uint64_t column) {
-      to[column] = static_cast<float>(values[order[entry]]);
-      is_stored[column] = 1;
-    });
-  } else {
-    for_each_entry(1, [&](int64_t entry, uint64_t column) {
-      to[column] = static_cast<float>(values[entry]);
-      is_stored[column] = 1;
-    });
-  }
-  RunBits bits{};
-  SPARSE_UNROLL
-  for (int column = 0; column < kRunColumns; column += kVectorBytes) {
-    bits[column / 64] |= nonzero_lanes<uint8_t>(is_stored + column, ~uint64_t{0}) << column % 64;
-  }
-  return bits;
-}
-
 // For each byte, the numbers of its set bits, a byte each.
 constexpr std::array<uint64_t, 256> kBitNumbers = [] {
   std::array<uint64_t, 256> table{};
@@ -147,27 +100,8 @@ constexpr std::array<uint64_t, 256> kBitNumbers = [] {
   return table;
 }();
 
-// Appends the numbers of the set bits, and writes up to 64 bytes beyond them.
-template <bool kCompresses>
+// Appends the numbers of the set bits, and writes up to 8 bytes beyond them.
 SPARSE_HD uint8_t* append_columns(const RunBits& bits, uint8_t* next) {
-#if SPARSE_VECTOR_BYTES == 64
-  if constexpr (kCompresses) {
-    static constexpr auto kNumbers = [] {
-      std::array<uint8_t, kRunColumns> numbers{};
-      std::iota(numbers.begin(), numbers.end(), 0);
-      return numbers;
-    }();
-    SPARSE_UNROLL
-    for (int word = 0; word < kRunWords; ++word) {
-      Vec<uint8_t> listed = load(kNumbers.data() + 64 * word);
-      // Written out, since this file is not compiled for VBMI2.
-      asm("vpcompressb %0, %0%{%1%}" : "+v"(listed) : "Yk"(bits[word]));
-      store(next, listed);
-      next += __builtin_popcountll(bits[word]);
-    }
-    return next;
-  }
-#endif
   // Hidden from the compiler, which would compute all the numbers at once and spill them.
   const uint8_t* bytes = in_register(reinterpret_cast<const uint8_t*>(bits.data()));
   uint64_t first = 0;
@@ -186,8 +120,8 @@ SPARSE_HD uint8_t* append_columns(const RunBits& bits, uint8_t* next) {
   return next;
 }
 
-template <bool kCompresses>
-__attribute__((noinline)) void sort_columns(const RunBits (&bits)[kGroupRows], RowGroup& group) {
+__attribute__((noinline)) inline void sort_columns(const RunBits (&bits)[kGroupRows],
+                                                   RowGroup& group) {
   RunBits of_kind[kAllRows + 1];
   SPARSE_UNROLL
   for (int word = 0; word < kRunWords; ++word) {
@@ -205,23 +139,14 @@ __attribute__((noinline)) void sort_columns(const RunBits (&bits)[kGroupRows], R
   group.ends[0] = 0;
 #pragma GCC unroll 1
   for (int kind = 1; kind <= kAllRows; ++kind) {
-    next = append_columns<kCompresses>(of_kind[kind], next);
+    next = append_columns(of_kind[kind], next);
     group.ends[kind] = static_cast<uint8_t>(next - group.columns);
   }
-}
-
-SPARSE_HD bool can_compress_bytes() {
-#if SPARSE_VECTOR_BYTES == 64
-  return __builtin_cpu_supports("avx512vbmi2");
-#else
-  return false;
-#endif
 }
 
 template <class Stored>
 void prepare_run(const RunSource<Stored>& source) {
   const RunSource<Stored> p = source;
-  const auto sort = can_compress_bytes() ? sort_columns<true> : sort_columns<false>;
   for (int64_t first = 0; first < p.lines.size(); first += kGroupRows) {
     RunBits bits[kGroupRows] = {};
     for (int64_t i = first; i < smaller(first + kGroupRows, p.lines.size()); ++i) {
@@ -230,12 +155,11 @@ void prepare_run(const RunSource<Stored>& source) {
       const int64_t ahead = p.cursors[smaller(i + kGroupRows, p.lines.size() - 1)];
       prefetch(p.values, ahead * p.block_columns * sizeof(Stored));
       prefetch(p.values, ahead * p.block_columns * sizeof(Stored) + 64);
-      bits[i - first] = p.bitmap != nullptr ? place_by_bitmap(p, line, p.cursors[i], to)
-                        : p.short_plain != nullptr
-                            ? place_by_index(p, p.short_plain, line, p.cursors[i], to)
-                            : place_by_index(p, p.pattern.plain, line, p.cursors[i], to);
+      bits[i - first] = p.bitmap != nullptr
+                            ? place_by_bitmap(p, line, p.cursors[i], to)
+                            : place_by_index</*kAtColumns=*/true>(p, line, p.cursors[i], to);
     }
-    sort(bits, p.groups[first / kGroupRows]);
+    sort_columns(bits, p.groups[first / kGroupRows]);
   }
 }
 
@@ -320,16 +244,9 @@ void multiply_run_by(const RunProduct& product) {
   constexpr int64_t kWidth = kVectors * kLanes<float>;
   const RunProduct p = product;
   const int64_t groups = ceil_div(p.rows, kGroupRows);
-  const int64_t panel_share = round_up(p.upcoming_panel_bytes / groups, 64);
+  const Upcoming<kGroupRows> upcoming(p);
   for (int64_t i = 0; i < groups; ++i) {
-    for (int64_t byte = 0; byte < panel_share; byte += 64) {
-      prefetch<kToL2>(p.upcoming_panel, i * panel_share + byte);
-    }
-    for (int row = 0; row < kGroupRows; ++row) {
-      for (int64_t byte = p.upcoming_bytes.begin; byte < p.upcoming_bytes.end; byte += 64) {
-        prefetch<kToL2>(p.upcoming_values[i * kGroupRows + row], byte);
-      }
-    }
+    upcoming.ask(i);
     float* out = p.sums + i * kGroupRows * kWidth;
     GroupTile<kVectors> group(p.groups[i], p.tile + i * kGroupRows * kRunColumns, p.panel);
     if (p.adds) {

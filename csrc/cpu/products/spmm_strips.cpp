@@ -1,4 +1,4 @@
-// Sparse @ many columns, where entries are one row high and a few rows share each load.
+// Sparse @ many columns, in strips of lines whose entries are one row high.
 //
 // A thread stages a slab of the dense columns as panels. A strip of lines then takes the depth a
 // run at a time: it prepares the run in cache, and multiplies it by that part of each panel, which
@@ -13,10 +13,9 @@
 namespace sparse_ext::cpu {
 namespace {
 
-using simd::kRunColumns;
+using simd::kMostStripLines;
 
-constexpr int64_t kTallStrip = 96;    // Lines. Half of it is still whole groups and whole vectors.
-constexpr int64_t kWidestSlab = 576;  // Columns. A strip's sums stay in the L2 cache.
+constexpr int64_t kWidestSlab = 576;       // Columns. A strip's sums stay in the L2 cache.
 constexpr int64_t kLargestSlab = 1 << 22;  // Elements.
 
 // How the work is cut. A task is one strip of one slab of one matrix.
@@ -25,16 +24,23 @@ struct Cuts {
       : lanes(simd::arithmetic<float>().lanes),
         depth(task.pattern.width * task.block_columns),
         vectors(ceil_div(task.columns, lanes)),
-        panels(ceil_div(vectors, simd::routines().panel_vectors)) {
+        density(static_cast<double>(task.pattern.nse) /
+                static_cast<double>(task.pattern.all_lines()) /
+                static_cast<double>(task.pattern.width)) {
+    const simd::StripShape shape = simd::routines().strip_shape(vectors, first_cache_bytes());
+    panels = shape.panels;
+    run = shape.run_columns;
     const int64_t lines = task.pattern.lines;
     const int64_t sharing = ceil_div(threads, task.matrix.count);  // Threads for each matrix.
     // Threads that share a slab each stage it, and those that share a strip each prepare it.
-    const auto balanced = static_cast<int64_t>(
-        std::sqrt(static_cast<double>(sharing * task.columns) / static_cast<double>(lines)));
+    const double preparing =
+        static_cast<double>(lines) * (task.bitmap != nullptr ? shape.preparing : 1);
+    const auto balanced =
+        static_cast<int64_t>(std::sqrt(static_cast<double>(sharing * task.columns) / preparing));
     const int64_t fewest =
         ceil_div(task.columns, std::clamp<int64_t>(kLargestSlab / depth, 1, kWidestSlab));
     slabs = smaller(panels, larger(fewest, smaller(balanced, sharing)));
-    strip_lines = slabs * lines >= 3 * sharing * kTallStrip ? kTallStrip : kTallStrip / 2;
+    strip_lines = slabs * lines >= 3 * sharing * shape.lines ? shape.lines : shape.lines / 2;
     strips = ceil_div(lines, strip_lines);
   }
 
@@ -48,7 +54,9 @@ struct Cuts {
   int64_t lanes;
   int64_t depth;
   int64_t vectors;
+  double density;
   int64_t panels;
+  int64_t run;  // Columns.
   int64_t slabs;
   int64_t strip_lines;
   int64_t strips;
@@ -63,8 +71,8 @@ class StripWorker {
         pattern_(task.pattern),
         cuts_(cuts),
         arithmetic_(simd::arithmetic<Stored>()),
-        tile_(kTallStrip * kRunColumns),
-        groups_(kTallStrip / 3) {}
+        tile_(cuts.strip_lines * cuts.run),
+        groups_(cuts.strip_lines / 3) {}
 
   void run(int64_t batch, int64_t slab, int64_t strip) {
     const Range panels = cuts_.panels_of(slab);
@@ -75,8 +83,8 @@ class StripWorker {
     const Stored* values = tile_at<const Stored>(task_.values, batch, 0, 0).data;
     stage(batch, panels);
     start(lines);
-    for (int64_t first = 0; first < cuts_.depth; first += kRunColumns) {
-      const bool is_last = first + kRunColumns >= cuts_.depth;
+    for (int64_t first = 0; first < cuts_.depth; first += cuts_.run) {
+      const bool is_last = first + cuts_.run >= cuts_.depth;
       arithmetic_.prepare_run({.pattern = pattern_,
                                .short_plain = task_.short_plain,
                                .bitmap = task_.bitmap,
@@ -84,28 +92,33 @@ class StripWorker {
                                .block_columns = task_.block_columns,
                                .values = values,
                                .lines = lines,
-                               .first_column = first,
+                               .columns = {first, first + cuts_.run},
                                .cursors = cursors_,
                                .tile = tile_.data(),
-                               .groups = groups_.data()});
+                               .groups = groups_.data(),
+                               .marked = marked_});
       const int64_t upcoming_bytes = find_upcoming(values, lines, is_last);
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
         const int64_t turn = panel - panels.begin;
         const bool has_next = panel + 1 < panels.end;
-        const int64_t next_first = has_next ? first : is_last ? 0 : first + kRunColumns;
+        const int64_t next_first = has_next ? first : is_last ? 0 : first + cuts_.run;
         const int64_t next = has_next ? panel + 1 : panels.begin;
-        float* sums = sums_.data() + (cuts_.first_column_of(panel) - slab_begin_) * kTallStrip;
+        float* sums =
+            sums_.data() + (cuts_.first_column_of(panel) - slab_begin_) * cuts_.strip_lines;
         simd::routines().multiply_run(
             {.groups = groups_.data(),
+             .marked = marked_,
              .tile = tile_.data(),
              .rows = lines.size(),
+             .columns = cuts_.run,
+             .density = cuts_.density,
              .panel = staged_at(panel, first),
              .vectors = width_of(panel) / cuts_.lanes,
              .sums = sums,
              .adds = first > 0,
              .upcoming_panel = staged_at(next, next_first),
-             .upcoming_panel_bytes = smaller(kRunColumns, cuts_.depth - next_first) *
-                                     width_of(next) * int64_t{sizeof(float)},
+             .upcoming_panel_bytes = smaller(cuts_.run, cuts_.depth - next_first) * width_of(next) *
+                                     int64_t{sizeof(float)},
              .upcoming_values = upcoming_,
              .upcoming_bytes = {64 * part_begin(upcoming_bytes / 64, panels.size(), turn),
                                 64 * part_begin(upcoming_bytes / 64, panels.size(), turn + 1)}});
@@ -137,7 +150,7 @@ class StripWorker {
     }
     const int64_t width = cuts_.first_column_of(panels.end) - slab_begin_;
     staged_.reserve(width * cuts_.depth);
-    sums_.reserve(width * kTallStrip);
+    sums_.reserve(width * cuts_.strip_lines);
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       float* to = staged_at(panel, 0);
       std::fill_n(to, columns_of(panel) < width_of(panel) ? width_of(panel) * cuts_.depth : 0, 0.F);
@@ -185,14 +198,14 @@ class StripWorker {
     if (task_.order.data != nullptr) {
       return 0;
     }
-    for (int64_t i = 0; i < kTallStrip; ++i) {
+    for (int64_t i = 0; i < cuts_.strip_lines; ++i) {
       const int64_t entry = is_last ? pattern_.offsets[smaller(lines.end + i, pattern_.all_lines())]
                                     : cursors_[smaller(i, lines.size() - 1)];
       upcoming_[i] = values + std::clamp<int64_t>(entry, 0, pattern_.nse) * task_.block_columns;
     }
     const int64_t entries = pattern_.offsets[lines.end] - pattern_.offsets[lines.begin];
-    const int64_t each = entries * kRunColumns / lines.size() /
-                         larger(pattern_.width, kRunColumns / task_.block_columns);
+    const int64_t each = entries * cuts_.run / lines.size() /
+                         larger(pattern_.width, cuts_.run / task_.block_columns);
     return round_up(each * int64_t{sizeof(Stored)} + 32, 64);
   }
 
@@ -215,12 +228,13 @@ class StripWorker {
   const Stored* staged_source_ = nullptr;
   int64_t staged_panel_ = 0;
   int64_t slab_begin_ = 0;
-  int64_t cursors_[kTallStrip] = {};
-  const void* upcoming_[kTallStrip] = {};
+  int64_t cursors_[kMostStripLines] = {};
+  simd::MarkedLine marked_[kMostStripLines] = {};
+  const void* upcoming_[kMostStripLines] = {};
 };
 
 template <class Stored>
-void multiply_in_strips(const SpmmTask& task) {
+void multiply_strips_of(const SpmmTask& task) {
   const double terms = static_cast<double>(task.pattern.nse * task.block_columns) *
                        static_cast<double>(task.matrix.count * task.columns) /
                        static_cast<double>(task.pattern.matrices);
@@ -236,10 +250,10 @@ void multiply_in_strips(const SpmmTask& task) {
 
 }  // namespace
 
-void multiply_sharing_loads(const SpmmTask& task) {
-  (task.element == Element::Float  ? multiply_in_strips<float>
-   : task.element == Element::Half ? multiply_in_strips<c10::Half>
-                                   : multiply_in_strips<c10::BFloat16>)(task);
+void multiply_in_strips(const SpmmTask& task) {
+  (task.element == Element::Float  ? multiply_strips_of<float>
+   : task.element == Element::Half ? multiply_strips_of<c10::Half>
+                                   : multiply_strips_of<c10::BFloat16>)(task);
 }
 
 }  // namespace sparse_ext::cpu
