@@ -59,6 +59,26 @@ SPARSE_HD Vec<float> spread(const Stored* values, uint64_t bits) {
 #endif
 }
 
+template <class Stored>
+SPARSE_HD void spread_groups(const Stored* values, uint64_t bits, Vec<float> (&to)[1]) {
+  to[0] = spread(values, bits);
+}
+
+#if SPARSE_VECTOR_BYTES == 64
+// Two groups in half the instructions. It needs VBMI2, for which this file is not compiled.
+SPARSE_HD void spread_groups(const c10::BFloat16* values, uint64_t bits, Vec<float> (&to)[2]) {
+  __m512i cells = _mm512_loadu_si512(values);
+  asm("vpexpandw %0, %0%{%1%}%{z%}" : "+v"(cells) : "Yk"(static_cast<uint32_t>(bits)));
+  constexpr Vec<uint32_t> kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  constexpr __mmask32 kHighHalves = 0xaaaaaaaa;
+  SPARSE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const auto sources = (__m512i)((kLane + i * kGroup) << 16);
+    to[i] = (Vec<float>)_mm512_maskz_permutexvar_epi16(kHighHalves, sources, cells);
+  }
+}
+#endif
+
 inline bool are_finite(const float* values, int64_t count) {
   Vec<int32_t> faults{};
   for (int64_t i = 0; i < count; i += kGroup) {
@@ -69,9 +89,11 @@ inline bool are_finite(const float* values, int64_t count) {
 
 // Several rows share each load of a vector. Where sums are few, each has several parts, so that no
 // addition waits for the one before.
-template <class Stored, int kCount>
-void multiply_bitmap_by(const BitmapProduct<Stored>& product) {
+template <class Stored, int kCount, int kGroupsAtOnce>
+__attribute__((noinline)) void multiply_bitmap_by(const BitmapProduct<Stored>& product) {
   constexpr int kRows = 2;
+  constexpr int kAheadBytes = kStreamAhead * kVectorBytes / 64;  // Wider vectors read faster.
+  constexpr int kCells = kGroupsAtOnce * kGroup;
   constexpr int kParts = larger(4 / (kRows * kCount), 1);
   const BitmapProduct<Stored> p = product;
   for (int64_t first = 0; first < p.rows; first += kRows) {
@@ -83,31 +105,31 @@ void multiply_bitmap_by(const BitmapProduct<Stored>& product) {
       words[i] = p.bitmap + row * p.words;
     }
     const uint64_t ahead =
-        kStreamAhead / 2 + (address_of(values[kRows - 1]) - address_of(values[0])) * 2;
+        kAheadBytes + (address_of(values[kRows - 1]) - address_of(values[0])) * 2;
     Vec<float> sums[kParts][kRows][kCount] = {};
     const float* x = p.vectors;
     for (int64_t word = 0; word < p.words; ++word) {
       uint64_t left[kRows] = {words[0][word], words[1][word]};
       SPARSE_UNROLL
-      for (int group = 0; group < 64 / kGroup; ++group, x += kCount * kGroup) {
-        Vec<float> weights[kRows];
+      for (int group = 0; group < 64 / kGroup; group += kGroupsAtOnce) {
+        Vec<float> weights[kRows][kGroupsAtOnce];
         SPARSE_UNROLL
         for (int i = 0; i < kRows; ++i) {
           if (group * kGroup * sizeof(Stored) % 128 == 0) {
             prefetch(values[i], ahead);
           }
-          const uint64_t bits = left[i] & ((1U << kGroup) - 1);
-          left[i] >>= kGroup;
-          weights[i] = spread(values[i], bits);
+          const uint64_t bits = left[i] & ((uint64_t{1} << kCells) - 1);
+          left[i] >>= kCells;
+          spread_groups(values[i], bits, weights[i]);
           values[i] += __builtin_popcountll(bits);
         }
         SPARSE_UNROLL
-        for (int n = 0; n < kCount; ++n) {
-          const Vec<float> factor = load(x + n * kGroup);
+        for (int n = 0; n < kGroupsAtOnce * kCount; ++n, x += kGroup) {
+          const Vec<float> factor = load(x);
           SPARSE_UNROLL
           for (int i = 0; i < kRows; ++i) {
-            sums[group % kParts][i][n] =
-                multiply_add(weights[i], factor, sums[group % kParts][i][n]);
+            Vec<float>& sum = sums[(group + n / kCount) % kParts][i][n % kCount];
+            sum = multiply_add(weights[i][n / kCount], factor, sum);
           }
         }
       }
@@ -127,11 +149,16 @@ void multiply_bitmap_by(const BitmapProduct<Stored>& product) {
 
 template <class Stored>
 void multiply_bitmap(const BitmapProduct<Stored>& p) {
-  static constexpr std::array kKernels{multiply_bitmap_by<Stored, 1>, multiply_bitmap_by<Stored, 2>,
-                                       multiply_bitmap_by<Stored, 3>,
-                                       multiply_bitmap_by<Stored, 4>};
-  static_assert(kKernels.size() == kVectorsAtOnce);
-  kKernels[p.count - 1](p);
+  with_count<kVectorsAtOnce>(p.count, [&](auto count) {
+#if SPARSE_VECTOR_BYTES == 64
+    if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
+      if (__builtin_cpu_supports("avx512vbmi2")) {
+        return multiply_bitmap_by<Stored, count, 2>(p);
+      }
+    }
+#endif
+    multiply_bitmap_by<Stored, count, 1>(p);
+  });
 }
 #endif
 
