@@ -1,4 +1,4 @@
-"""Each of the CPU's kernels for many columns is chosen where it should be, and is right there."""
+"""Each of the CPU's product kernels is chosen where it should be, and is right there."""
 
 import math
 
@@ -85,6 +85,12 @@ def test_a_layer_with_any_number_of_tokens(density, tokens, compact):
         direct = layer(x)
     assert torch.equal(layer(x), direct)
     torch.testing.assert_close(direct, x @ dense.T + bias, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("tokens", range(1, 14))
+def test_a_bitmap_with_any_few_tokens(tokens, dtype):
+    check_matmul(matrix((67, 200), 0.9, dtype), random_values((200, tokens), dtype), True)
 
 
 def test_strips_skip_missing_entries_and_see_writes():

@@ -27,6 +27,9 @@ class VectorWorker {
                           : pattern_.width * larger(task.block_columns, arithmetic_.lanes)),
         strip_lines_(ceil_div(kRowsAtOnce, task.block_rows)),
         stride_(strip_lines_ * task.block_rows),
+        pass_columns_(words > 0 ? ceil_div(task.columns,
+                                           ceil_div(task.columns, simd::routines().bitmap_vectors))
+                                : simd::kVectorsAtOnce),
         vectors_(length_ * task.columns),
         sums_(stride_ * task.columns) {}
 
@@ -56,8 +59,8 @@ class VectorWorker {
   // Calls f(first column, count) for the vectors that share a pass.
   template <class F>
   void for_each_pass(const F& f) const {
-    for (int64_t column = 0; column < task_.columns; column += simd::kVectorsAtOnce) {
-      f(column, smaller(simd::kVectorsAtOnce, task_.columns - column));
+    for (int64_t column = 0; column < task_.columns; column += pass_columns_) {
+      f(column, smaller(pass_columns_, task_.columns - column));
     }
   }
 
@@ -149,6 +152,7 @@ class VectorWorker {
   int64_t length_;  // Of a staged vector.
   int64_t strip_lines_;
   int64_t stride_;
+  int64_t pass_columns_;
   Scratch<T> vectors_;
   Scratch<T> sums_;  // Column-major.
   Scratch<Stored> tail_;

@@ -3,11 +3,13 @@
 #pragma once
 
 #include "cpu/simd/copy.h"
+#include "cpu/simd/sums.h"
 
 namespace sparse_ext::cpu::simd {
 namespace {
 
 constexpr int kGroup = kLanes<float>;
+constexpr int kBitmapVectors = kVectorBytes == 64 ? 6 : 4;
 
 // With only four lanes, spreading costs more than reading indices does.
 #if SPARSE_VECTOR_BYTES > 16
@@ -65,7 +67,7 @@ SPARSE_HD void spread_groups(const Stored* values, uint64_t bits, Vec<float> (&t
 }
 
 #if SPARSE_VECTOR_BYTES == 64
-// Two groups in half the instructions. It needs VBMI2, for which this file is not compiled.
+// Two groups in half the instructions. It needs VBMI2.
 SPARSE_HD void spread_groups(const c10::BFloat16* values, uint64_t bits, Vec<float> (&to)[2]) {
   __m512i cells = _mm512_loadu_si512(values);
   asm("vpexpandw %0, %0%{%1%}%{z%}" : "+v"(cells) : "Yk"(static_cast<uint32_t>(bits)));
@@ -91,7 +93,7 @@ inline bool are_finite(const float* values, int64_t count) {
 // addition waits for the one before.
 template <class Stored, int kCount, int kGroupsAtOnce>
 __attribute__((noinline)) void multiply_bitmap_by(const BitmapProduct<Stored>& product) {
-  constexpr int kRows = 2;
+  constexpr int kRows = kRegisters == 32 && kCount > 2 ? 4 : 2;
   constexpr int kAheadBytes = kStreamAhead * kVectorBytes / 64;  // Wider vectors read faster.
   constexpr int kCells = kGroupsAtOnce * kGroup;
   constexpr int kParts = larger(4 / (kRows * kCount), 1);
@@ -109,7 +111,11 @@ __attribute__((noinline)) void multiply_bitmap_by(const BitmapProduct<Stored>& p
     Vec<float> sums[kParts][kRows][kCount] = {};
     const float* x = p.vectors;
     for (int64_t word = 0; word < p.words; ++word) {
-      uint64_t left[kRows] = {words[0][word], words[1][word]};
+      uint64_t left[kRows];
+      SPARSE_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        left[i] = words[i][word];
+      }
       SPARSE_UNROLL
       for (int group = 0; group < 64 / kGroup; group += kGroupsAtOnce) {
         Vec<float> weights[kRows][kGroupsAtOnce];
@@ -135,24 +141,35 @@ __attribute__((noinline)) void multiply_bitmap_by(const BitmapProduct<Stored>& p
       }
     }
     SPARSE_UNROLL
-    for (int j = 0; j < kRows * kCount; ++j) {
-      Vec<float> sum = sums[0][j / kCount][j % kCount];
+    for (int n = 0; n < kCount; ++n) {
+      Vec<float> totals[kRows];
       SPARSE_UNROLL
-      for (int part = 1; part < kParts; ++part) {
-        sum += sums[part][j / kCount][j % kCount];
+      for (int i = 0; i < kRows; ++i) {
+        totals[i] = sums[0][i][n];
+        SPARSE_UNROLL
+        for (int part = 1; part < kParts; ++part) {
+          totals[i] += sums[part][i][n];
+        }
       }
-      p.out[j % kCount * p.out_stride + smaller(first + j / kCount, p.rows - 1)] =
-          sum_of_lanes<float>(sum);
+      float* out = p.out + n * p.out_stride + first;
+      if constexpr (kRows == 4) {
+        const Short<float> four = sums_of_four(totals);
+        std::memcpy(out, &four, sizeof(four));
+      } else {
+        out[0] = sum_of_lanes<float>(totals[0]);
+        out[1] = sum_of_lanes<float>(totals[1]);
+      }
     }
   }
 }
 
 template <class Stored>
 void multiply_bitmap(const BitmapProduct<Stored>& p) {
-  with_count<kVectorsAtOnce>(p.count, [&](auto count) {
+  with_count<kBitmapVectors>(p.count, [&](auto count) {
 #if SPARSE_VECTOR_BYTES == 64
-    if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
-      if (__builtin_cpu_supports("avx512vbmi2")) {
+    if constexpr (std::is_same_v<Stored, c10::BFloat16> &&
+                  count <= 5) {  // More would not fit the registers.
+      if (has_vbmi2()) {
         return multiply_bitmap_by<Stored, count, 2>(p);
       }
     }

@@ -115,7 +115,7 @@ inline void count_bits(const uint64_t* bits, int64_t rows, int64_t words, int64_
 
 // For each byte, the numbers of its set bits.
 struct BitLists {
-  alignas(16) uint16_t of[256][kListSlack] = {};
+  alignas(16) uint16_t of[256][8] = {};
 
   constexpr BitLists() {
     for (int byte = 0; byte < 256; ++byte) {
@@ -144,6 +144,30 @@ inline int64_t list_bits(const uint64_t* bits, int64_t words, uint16_t* numbers)
   }
   return next - numbers;
 }
+
+#if SPARSE_VECTOR_BYTES == 64
+// It needs VBMI2.
+inline int64_t list_bits_by_compression(const uint64_t* bits, int64_t words, uint16_t* numbers) {
+  static constexpr auto kFirst = [] {
+    std::array<uint16_t, 32> lanes{};
+    std::iota(lanes.begin(), lanes.end(), 0);
+    return lanes;
+  }();
+  Vec<uint16_t> all = load(kFirst.data());
+  uint16_t* next = numbers;
+  for (int64_t word = 0; word < words; ++word) {
+    SPARSE_UNROLL
+    for (int half = 0; half < 2; ++half, all += 32) {
+      const auto own = static_cast<uint32_t>(bits[word] >> 32 * half);
+      Vec<uint16_t> list = all;
+      asm("vpcompressw %0, %0%{%1%}" : "+v"(list) : "Yk"(own));
+      store(next, list);
+      next += __builtin_popcount(own);
+    }
+  }
+  return next - numbers;
+}
+#endif
 
 // Byte j of tally[k] counts column 8 * j + k, for as many rows as a byte can.
 inline void count_bit_columns(const uint64_t* bits, int64_t rows, int64_t words, int64_t columns,

@@ -68,8 +68,14 @@ inline void install(Routines& routines, const char* name) {
   routines.count_bits = count_bits;
   routines.count_bit_columns = count_bit_columns;
   routines.list_bits = list_bits;
+#if SPARSE_VECTOR_BYTES == 64
+  if (has_vbmi2()) {
+    routines.list_bits = list_bits_by_compression;
+  }
+#endif
   routines.greatest_short = greatest_short;
   routines.copy_runs = copy_runs;
+  routines.bitmap_vectors = kBitmapVectors;
   routines.strip_shape = strip_shape;
   routines.multiply_run = multiply_run;
   install_arithmetic<float, double, c10::Half, c10::BFloat16>(routines);

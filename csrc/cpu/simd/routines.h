@@ -8,11 +8,11 @@
 
 namespace sparse_ext::cpu::simd {
 
-constexpr int kWideVectors = 8;      // In a row of sums, or of x, that stays in registers.
-constexpr int64_t kMostLines = 128;  // Of a PanelSample, or a LineProduct but by a vector.
-constexpr int64_t kVectorsAtOnce = 4;
+constexpr int kWideVectors = 8;        // In a row of sums, or of x, that stays in registers.
+constexpr int64_t kMostLines = 128;    // Of a PanelSample, or a LineProduct but by a vector.
+constexpr int64_t kVectorsAtOnce = 4;  // For BlockDots.
 constexpr int64_t kListedWords = 1024;
-constexpr int64_t kListSlack = 8;
+constexpr int64_t kListSlack = 32;
 constexpr int64_t kRunColumns = 192;  // The most that a strip takes at a time.
 constexpr int kRunWords = kRunColumns / 64;
 constexpr int64_t kMostStripLines = 192;
@@ -70,7 +70,7 @@ struct BitmapProduct {
   const Stored* const* values;  // Of each row. They can be read for a register past its last.
   const T* vectors;
   int64_t count;
-  T* out;
+  T* out;  // With room for a multiple of four rows.
   int64_t out_stride;
 };
 
@@ -346,6 +346,7 @@ struct Routines {
   // Unless `from` is null, copies a block's runs end to end, and prefetches those of `upcoming`.
   void (*copy_runs)(const char* from, const IndexMap& runs, int64_t run_bytes, char* to,
                     const char* upcoming);
+  int64_t bitmap_vectors;  // The most that multiply_bitmap takes.
   StripShape (*strip_shape)(int64_t vectors, int64_t l1_bytes);
   void (*multiply_run)(const RunProduct&);
   std::tuple<Arithmetic<float>, Arithmetic<double>, Arithmetic<c10::Half>,

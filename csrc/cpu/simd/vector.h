@@ -16,6 +16,14 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
 #endif
 
+#if SPARSE_VECTOR_BYTES == 64
+// The first CPUs with AVX-512 lack these instructions. So nothing is compiled for them, and they
+// are written out.
+SPARSE_HD bool has_vbmi2() {
+  return __builtin_cpu_supports("avx512vbmi2");
+}
+#endif
+
 template <class T, int kCount>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kCount * sizeof(T))));  // NOLINT(modernize-use-using)
