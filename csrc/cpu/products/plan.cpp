@@ -89,7 +89,7 @@ bool strips_read_a_bitmap(const SpmmTask& task, const Sizes& sizes) {
 double cost_of_preparing(const SpmmTask& task, const Sizes& sizes) {
   if (sizes.lanes == 16) {
     const bool is_listed = task.is_packed && task.bitmap == nullptr;
-    return strips_read_a_bitmap(task, sizes) && !is_listed ? 0.35 : 3.5;
+    return strips_read_a_bitmap(task, sizes) && !is_listed ? 0.5 : 3.5;
   }
   // These have no bitmap. Blocks also have less to gain, since their own loop reads few indices.
   constexpr double kTransposed = 1.3;
