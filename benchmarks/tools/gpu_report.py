@@ -136,11 +136,12 @@ def stages_for(is_rehearsal):
     ]
     benchmark = [sys.executable, "-m", "benchmarks", "--tables=peers", "--targets"]
     benchmark += ["--rounds=1"] if is_rehearsal else ["--device=cuda", "--profile"]
+    targets = ["build", "emulation"] if is_rehearsal else ["build"]
     one_thread = {"OMP_NUM_THREADS": "1"}
     return [
         Stage(
             "Build",
-            [["make", "build", f"PYTHON={sys.executable}"]],
+            [["make", *targets, f"PYTHON={sys.executable}"]],
             150,
             environment={"SPARSE_EXT_CUDA": "1"},
         ),
