@@ -46,7 +46,8 @@ double cost_by_lines(const SpmmTask& task, const Sizes& sizes) {
 
 double cost_by_bitmap(const SpmmTask& task, const Sizes& sizes) {
   constexpr double kSpreading = 1.6;  // Of a vector of cells, in each pass.
-  const double column = sizes.lanes == 16 ? 0.55 : 0.8;  // There four rows share its loads.
+  // With AVX-512, four rows share the loads of a column.
+  const double column = sizes.lanes == 16 ? 0.55 : 0.8;
   const auto passes = static_cast<double>(ceil_div(task.columns, simd::routines().bitmap_vectors));
   return (kSpreading * passes + column * static_cast<double>(task.columns)) /
          static_cast<double>(sizes.lanes);
