@@ -11,6 +11,7 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <c10/core/impl/COW.h>
 #include <torch/csrc/autograd/variable.h>
 
 // After torch.func's header, whose functions have the same names.
@@ -73,6 +74,29 @@ void share_version(const Tensor& tensor, const Tensor& owner) {
   }
 }
 
+// torch calls a storage's materializer before it first gives out a mutable pointer, and drops it.
+template <class Storage>
+concept Sealable = requires(Storage storage) {
+  storage.has_materializer();
+};
+
+template <class Storage>
+void seal_storage(Storage& storage) {
+  if constexpr (Sealable<Storage>) {
+    if (!storage.has_materializer()) {
+      storage.set_materializer([](auto) {});
+    }
+  }
+}
+
+template <class Storage>
+bool has_seal(const Storage& storage) {
+  if constexpr (Sealable<Storage>) {
+    return storage.has_materializer() && !c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+  }
+  return false;
+}
+
 }  // namespace
 
 Tensor unwrapped(const Tensor& tensor) {
@@ -109,6 +133,16 @@ StorageWatch::StorageWatch(const Tensor& tensor)
 
 bool StorageWatch::is_of(const Tensor& tensor) const {
   return storage_ && storage_->_unsafe_get_target() == tensor.storage().unsafeGetStorageImpl();
+}
+
+void seal(const Tensor& tensor) {
+  if (tensor.storage().use_count() == 1) {
+    seal_storage(*tensor.storage().unsafeGetStorageImpl());
+  }
+}
+
+bool is_sealed(const Tensor& tensor) {
+  return has_seal(*tensor.storage().unsafeGetStorageImpl());
 }
 
 void assert_on_device(const Tensor& condition, const std::string& message) {

@@ -51,6 +51,12 @@ class StorageWatch {
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage_;
 };
 
+// A seal on a storage breaks for good when anyone asks torch for a pointer to write through, as
+// DLPack, NumPy, `data_ptr()` and operators in place do. It is set only on a storage that no other
+// tensor shares, and never with torch 2.11, which lacks the hook.
+void seal(const Tensor& tensor);
+bool is_sealed(const Tensor& tensor);
+
 // ---- Checks. On a GPU this one is a device-side assert, for which the host does not wait.
 
 void assert_on_device(const Tensor& condition, const std::string& message);

@@ -10,6 +10,15 @@ struct Division {
   int64_t remainder;
 };
 
+// The upper 64 bits of a * b.
+SPARSE_HD uint64_t high_product(uint64_t a, uint64_t b) {
+#ifdef __CUDA_ARCH__
+  return __umul64hi(a, b);
+#else
+  return static_cast<uint64_t>(static_cast<unsigned __int128>(a) * b >> 64);
+#endif
+}
+
 // Divides non-negative numbers by a fixed one with a multiplication and a shift.
 class Divisor {
  public:
@@ -28,13 +37,7 @@ class Divisor {
   SPARSE_HD int64_t value() const { return value_; }
 
   SPARSE_HD int64_t divide(int64_t n) const {
-    const uint64_t doubled = static_cast<uint64_t>(n) << 1;
-#ifdef __CUDA_ARCH__
-    const uint64_t high = __umul64hi(doubled, magic_);
-#else
-    const auto high = static_cast<uint64_t>(static_cast<unsigned __int128>(doubled) * magic_ >> 64);
-#endif
-    return static_cast<int64_t>(high >> shift_);
+    return static_cast<int64_t>(high_product(static_cast<uint64_t>(n) << 1, magic_) >> shift_);
   }
 
   SPARSE_HD Division split(int64_t n) const {

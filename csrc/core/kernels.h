@@ -20,6 +20,8 @@ struct PatternKernels {
   // Checks that the task's `out`, with `order`, is the transpose of its `in`. Null on a GPU, where
   // a failed check is fatal.
   void (*check_transpose)(Stream, const TransposeTask&, IndexArray order);
+  // Writes the task's sums, or with `compares` checks that they still hold.
+  void (*checksum)(Stream, const ChecksumTask&);
   // Between torch's (matrices, lines + 1) offsets and the stacked ones of `stacked`, whose
   // matrices have equal NSEs. Both check that each matrix has its share.
   void (*stack_offsets)(Stream, IndexArray batched, const Compressed& stacked);

@@ -10,6 +10,24 @@ namespace sparse_ext {
 
 using Stream = void*;
 
+// A pattern's two arrays in pieces, each of which has a checksum.
+struct ChecksumTask {
+  struct Bytes {
+    const unsigned char* data = nullptr;  // Aligned to 8.
+    int64_t count = 0;
+  };
+
+  static constexpr int64_t kPieceBytes = 1024;
+
+  static int64_t pieces_of(const Bytes& array) { return ceil_div(array.count, kPieceBytes); }
+  int64_t pieces() const { return pieces_of(offsets) + pieces_of(plain); }
+
+  Bytes offsets;
+  Bytes plain;
+  uint64_t* sums = nullptr;
+  bool compares = false;
+};
+
 // A strided tensor seen as matrices of blocks. Strides and offsets are in bytes.
 struct BlockGrid {
   const char* data = nullptr;

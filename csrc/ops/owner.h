@@ -37,6 +37,9 @@ class PatternOwner final : public internals::Attachment {
   // Version counters are trusted only for arrays that we made. The replay of a CUDA graph writes
   // without moving them, so on such a device that trust is not given under capture, and it ends
   // with a change in place, which a graph may have recorded.
+  //
+  // No counter sees a write to raw memory. So our arrays are also sealed, and once a seal is broken
+  // they are compared with their checksums.
   static void adopt(at::TensorList indices, Origin origin);
 
   // The analyses of direct solvers. They check the pattern themselves, so the indices may be of any
@@ -63,8 +66,14 @@ class PatternOwner final : public internals::Attachment {
                         c10::function_ref<bool(const Regrouped&)> still_holds) const;
 
    private:
+    // The first time, this takes the checksums. After that, a difference makes the owner doubt what
+    // it has, or is a fault where the host would have to wait to learn of it.
+    void compare_checksums() const;
+
     std::shared_ptr<PatternOwner> owner_;
-    bool is_certain_ = false;  // That the indices are as the owner last saw them.
+    const Device* device_ = nullptr;
+    std::optional<ChecksumTask> uncompared_;  // The arrays, if a write to them may be unnoticed.
+    bool is_certain_ = false;                 // That the indices are as the owner last saw them.
     bool may_keep_ = false;
   };
 
@@ -97,11 +106,14 @@ class PatternOwner final : public internals::Attachment {
 
   bool fits(at::TensorList indices) const;
   void doubt();
+  void drop_arrays();
 
   std::mutex mutex_;  // For all below.
   std::array<Stamp, 2> stamps_;
   std::array<std::optional<int64_t>, 2> aliases_{0, 0};  // Of each array, at the last call.
   Stream stream_ = nullptr;                              // Of the last eager call.
+  bool is_sealed_ = false;                               // Both arrays, at the last call.
+  Tensor checksums_;
   std::optional<int64_t> valid_width_;
   std::vector<Kept> kept_;
   std::shared_ptr<ProductCache> cache_;

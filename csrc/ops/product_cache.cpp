@@ -7,7 +7,7 @@ namespace sparse_ext {
 Tensor ProductCache::get(Entry& entry, int64_t width, c10::function_ref<Tensor()> make) {
   {
     const std::lock_guard lock(mutex_);
-    if (entry.asked_width != width) {
+    if (!keeps_arrays_ || entry.asked_width != width) {
       entry = {width, {}};
       return {};
     }

@@ -17,6 +17,9 @@ Tensor bitmap_of(const Device& device, const Compressed& pattern);
 
 class ProductCache {
  public:
+  // A longest line that is out of date costs only time, so it is kept in any case.
+  explicit ProductCache(bool keeps_arrays) : keeps_arrays_(keeps_arrays) {}
+
   // A bound on the entries of a line, which is exact once it has arrived. The host does not wait.
   int64_t longest_line(const Device& device, const SpmmTask& task);
   // These are as SpmmTask describes them, or undefined.
@@ -31,6 +34,7 @@ class ProductCache {
 
   Tensor get(Entry& entry, int64_t width, c10::function_ref<Tensor()> make);
 
+  const bool keeps_arrays_;
   std::mutex mutex_;
   int64_t requests_for_longest_ = 0;
   std::unique_ptr<Mailbox> longest_line_;

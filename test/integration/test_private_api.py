@@ -1,8 +1,9 @@
 """What the library relies on in torch's internals, which private_*.cpp and _internals/ hold.
 
 The rest is tested where it is used: derivatives, wrappers and vmap in test_transforms.py,
-attachments and version counters in test_ownership.py, a gradient's receiver in test_gradients.py,
-the sizes of modules in test_compile.py, and their loading in test_saving.py.
+attachments, version counters and seals in test_ownership.py and test_changed_indices.py,
+a gradient's receiver in test_gradients.py, the sizes of modules in test_compile.py,
+and their loading in test_saving.py.
 """
 
 import ast

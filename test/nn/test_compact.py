@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import devices
+import memory
 import oracle
 import torch_sparse_ext as tse
 from calls import ComponentCalls
@@ -260,14 +261,25 @@ def test_damaged_indices_are_refused(host_device, form, change, message):
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_damage_in_place(host_device, form, change, message, tokens):
     layer, x = compact_layer(form), torch.randn(tokens, 140)
-    unseen = torch.from_dlpack(layer.weight.plain_indices.__dlpack__())
+    unseen = memory.unseen_alias(layer.weight.plain_indices)
     layer(x), layer(x)
     change(unseen)
-    try:  # No counter saw that, so a stale result is allowed. The sanitizers watch the reads.
+    try:  # That stands for corrupted memory. The sanitizers watch the reads.
         layer(x)
     except RuntimeError as error:
         assert "sparse_ext" in str(error)
     layer.weight.plain_indices.add_(0)
+    with pytest.raises(RuntimeError, match=message):
+        layer(x)
+
+
+@pytest.mark.parametrize(("form", "change", "message"), DAMAGE)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_damage_through_a_kept_alias(form, change, message, tokens):
+    layer, x = compact_layer(form), torch.randn(tokens, 140)
+    alias = torch.from_dlpack(layer.weight.plain_indices)
+    layer(x), layer(x)
+    change(alias)
     with pytest.raises(RuntimeError, match=message):
         layer(x)
 

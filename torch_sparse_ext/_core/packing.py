@@ -33,11 +33,12 @@ def packed(indices: Sequence[Tensor], format: Format) -> tuple[Tensor, Tensor]:
     return compressed.to(dtype), plain.to(dtype)
 
 
-def unpacked(compressed: Tensor, plain: Tensor, nse: int, format: Format) -> Tensor:
-    """Ordinary plain indices. Damaged ones are refused."""
-    if not is_packed(plain):
-        return plain
-    plain = ops._unpack.default([compressed, plain], format.encode(), nse)
+def unpacked(indices: tuple[Tensor, Tensor], nse: int, format: Format) -> tuple[Tensor, Tensor]:
+    """With ordinary plain indices. Damaged ones are refused."""
+    if not is_packed(indices[1]):
+        return indices
+    plain = ops._unpack.default(indices, format.encode(), nse)
+    compressed = indices[0].clone()  # Operators trust only arrays that no one else has had.
     if not torch.compiler.is_compiling():
         ops._own_pattern.default(compressed, plain)
-    return plain
+    return compressed, plain

@@ -75,13 +75,13 @@ def arguments(
             raise _damaged(f"expected {key!r} to be a tensor, got {type(stored.get(key)).__name__}")
     compressed, plain, values = (stored[key] for key in ARRAYS)
     if version == COMPACT:
-        plain = _unpacked(compressed, plain, values, shape, LAYOUTS[layout])
+        compressed, plain = _unpacked(compressed, plain, values, shape, LAYOUTS[layout])
     return compressed, plain, values, shape, LAYOUTS[layout]
 
 
 def _unpacked(
     compressed: Tensor, plain: Tensor, values: Tensor, shape: list[int], layout: torch.layout
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     leading = 3 if layout in BLOCKED else 1
     if not 0 <= values.dim() - leading <= len(shape) - 2 or 0 in values.shape[1:leading]:
         raise _damaged(f"expected values for shape {shape}, got shape {list(values.shape)}")
@@ -91,7 +91,7 @@ def _unpacked(
     if packing.has_short_indices(format) and not packing.is_packed(plain):
         raise _damaged(f"expected 'plain_indices' of uint8 in format version 2, got {plain.dtype}")
     try:
-        return packing.unpacked(compressed, plain, values.shape[0], format)
+        return packing.unpacked((compressed, plain), values.shape[0], format)
     except RuntimeError as error:
         raise _damaged(str(error)) from error
 

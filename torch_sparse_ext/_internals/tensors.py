@@ -8,6 +8,9 @@ from torch import Tensor
 # Where torch.func takes a composite operator apart, before it wraps or maps any argument.
 COMPOSITE_KEYS = ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode")
 
+# Of a tensor's storage. `data_ptr()` asks for a pointer to write through, which operators notice.
+address_of = torch._C._data_address  # type: ignore[attr-defined]
+
 _LAYOUT_NUMBERS = {
     torch.sparse_csr: 2,
     torch.sparse_csc: 4,

@@ -39,7 +39,7 @@ class _Settled(NamedTuple):
         return (
             format is self.format
             and tensors.version_of(format) == self.format_version
-            and (plain is not self.plain or plain.data_ptr() == self.plain_address)
+            and (plain is not self.plain or tensors.address_of(plain) == self.plain_address)
         )
 
 
@@ -121,6 +121,11 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
     def _held_indices(self) -> Indices:
         return self.compressed_indices, self.plain_indices
 
+    def _own_indices(self) -> Indices:
+        """Those that are held, or copies if someone else put them there."""
+        held = self._held_indices()
+        return held if held[1] is self._settled.plain else _copies(held, held[1].device)
+
     def _as_held(self) -> RaggedSparse:
         """Its plain indices may be packed, which only the layer's operator takes."""
         return RaggedSparse._of((*self._held_indices(), self.values), self.shape, self.layout)
@@ -130,7 +135,9 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
         if self._may_be_rounded and r.dtype == torch.bool:
             r._may_be_rounded = True
         if self.compact:
-            r.plain_indices = packing.unpacked(*self._held_indices(), len(r.values), r._format())
+            r.compressed_indices, r.plain_indices = packing.unpacked(
+                self._held_indices(), len(r.values), r._format()
+            )
         return r
 
     def _operands(self) -> tuple[Any, ...]:
@@ -160,7 +167,7 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
         if settled.holds(format, plain):
             return
         self._check_format()
-        if plain is settled.plain and plain.data_ptr() != settled.plain_address:
+        if plain is settled.plain and tensors.address_of(plain) != settled.plain_address:
             # Moved through `.data`, as by FSDP. Operators would not trust the new memory.
             commit(self._steps_to_hold(self.layout, _copies(self._held_indices(), plain.device)))
 
@@ -208,7 +215,7 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
             )
             format = header.clone()
         ops._own_pattern.default(*indices)
-        address = indices[1].data_ptr() if tensors.has_data(indices[1]) else 0
+        address = tensors.address_of(indices[1]) if tensors.has_data(indices[1]) else 0
         settled = _Settled(header, format, tensors.version_of(format), indices[1], address)
         buffers = dict(zip(_BUFFERS, (*indices, format), strict=True))
         return [
@@ -263,7 +270,7 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
             steps = self._steps_to_hold(loaded.layout, _copies(indices, loaded.device))
             return [*steps, functools.partial(modules.tables_of(self)[0].update, parameters)]
         if self._has_pattern(loaded, indices):
-            steps = self._steps_to_hold(self.layout, self._held_indices())
+            steps = self._steps_to_hold(self.layout, self._own_indices())
             return [*steps, copying(values, loaded.values)]
         with torch.inference_mode(values.is_inference()):
             data = loaded.values.detach().to(
@@ -303,7 +310,8 @@ class SparseWeight(modules.Module, LikeATensor):  # type: ignore[misc]
                 return tensor
             return keeping_integers(tensor) if tensor.dtype == torch.bool else convert(tensor)
 
-        indices = keeping_integers(self.compressed_indices), keeping_integers(self.plain_indices)
+        compressed, plain = self._own_indices()
+        indices = keeping_integers(compressed), keeping_integers(plain)
         steps = self._steps_to_hold(self.layout, indices)
         if indices[1] is not self.plain_indices and (loan := loans.loan_of(self._parameter())):
             steps.append(loan.ending())

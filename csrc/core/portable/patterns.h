@@ -1,6 +1,7 @@
 // PatternKernels for any executor. The contracts are in core/kernels.h.
 #pragma once
 
+#include "core/portable/checksums.h"
 #include "core/portable/positions.h"
 
 namespace sparse_ext::portable {
@@ -188,6 +189,7 @@ PatternKernels pattern_kernels() {
   return {.check_compressed = check_compressed<Exec>,
           .check_coordinates = check_coordinates<Exec>,
           .check_transpose = nullptr,
+          .checksum = checksum<Exec>,
           .stack_offsets = stack_offsets<Exec>,
           .split_offsets = split_offsets<Exec>,
           .measure = measure<Exec>,
