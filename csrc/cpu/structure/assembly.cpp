@@ -102,17 +102,25 @@ void assemble_strip(const AssemblyTask& task, const Strips& strips, int64_t numb
     }
   };
   std::vector<uint32_t> cursors(lines.size());
-  for_each_triplet([&](uint64_t line, int64_t) { ++cursors[line]; });
+  const auto* values = static_cast<const T*>(task.values);
+  const auto* others = static_cast<const char*>(task.coo.index[1 - task.line_dim].data);
+  const int64_t other_bytes = task.coo.index[1 - task.line_dim].wide ? 8 : 4;
+  // This pass also fetches for the later ones. The last reads in an order that no prefetcher
+  // follows.
+  for_each_triplet([&](uint64_t line, int64_t i) {
+    __builtin_prefetch(values + i, 0, /*locality=*/2);
+    __builtin_prefetch(others + i * other_bytes, 0, /*locality=*/2);
+    ++cursors[line];
+  });
   const int64_t count = std::reduce(cursors.begin(), cursors.end(), int64_t{0});
   std::exclusive_scan(cursors.begin(), cursors.end(), cursors.begin(), 0U);
   Item* items = scratch.reserve(count);
-  for_each_triplet([&](uint64_t line, int64_t i) {
-    items[cursors[line]++] = portable::checked_coordinate(task.coo, 1 - task.line_dim, i) << 32 | i;
+  const Coordinates coo = task.coo;  // A copy, which no store can change.
+  for_each_triplet([&, dim = 1 - task.line_dim](uint64_t line, int64_t i) {
+    items[cursors[line]++] = portable::checked_coordinate(coo, dim, i) << 32 | i;
   });
 
-  const auto value_of = [values = static_cast<const T*>(task.values)](Item item) {
-    return values[static_cast<uint32_t>(item)];
-  };
+  const auto value_of = [&](Item item) { return values[static_cast<uint32_t>(item)]; };
   uint32_t* plain = out.plain.reserve(count);
   T* sums = out.values.reserve(count);
   int64_t entry = 0;
