@@ -113,6 +113,16 @@ double cost_of_tall(TallMatrix x, int64_t columns) {
   return static_cast<double>(x.rows * x.columns) * static_cast<double>(columns) / 8;
 }
 
+// The tiles go down a strip's columns, which no prefetcher follows.
+void prefetch_strip(TallMatrix x, int64_t first) {
+  constexpr int64_t kInALine = 64 / sizeof(double);
+  for (int64_t row = first; row < smaller(first + kRowsInCache, x.rows); ++row) {
+    for (int64_t column = 0; column < x.columns; column += kInALine) {
+      __builtin_prefetch(x.data + row * x.stride + column, 0, /*locality=*/2);
+    }
+  }
+}
+
 }  // namespace
 
 void multiply_whole(Stream, const WholeProduct& task) {
@@ -126,6 +136,7 @@ void multiply_tall(Stream, TallMatrix x, TallMatrix y, TallMatrix out, bool adds
                             [&](const auto& for_each_task) {
                               for_each_task([&](int64_t strip) {
                                 const int64_t row = strip * kRowsInCache;
+                                prefetch_strip(x, row);
                                 multiply({{x.data + row * x.stride, x.stride, 1},
                                           y.data,
                                           y.stride,
@@ -150,6 +161,8 @@ void correlate_tall(Stream, TallMatrix x, TallMatrix y, TallMatrix out) {
     for_each_task([&](int64_t part) {
       const int64_t end = part_begin(x.rows, parts, part + 1);
       for (int64_t row = part_begin(x.rows, parts, part); row < end; row += kRowsInCache) {
+        prefetch_strip(x, row + kRowsInCache);
+        prefetch_strip(y, row + kRowsInCache);
         multiply({{x.data + row * x.stride, 1, x.stride},
                   y.data + row * y.stride,
                   y.stride,
