@@ -28,7 +28,8 @@ void on_threads(int threads, const F& f) {
 }
 
 // Hands out [0, count) to whichever thread is free.
-class TaskQueue {
+// Each has a cache line to itself, since threads take from their own queues at once.
+class alignas(64) TaskQueue {
  public:
   explicit TaskQueue(int64_t count) : count_(count) {}
 
