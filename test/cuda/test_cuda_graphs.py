@@ -10,6 +10,7 @@ import oracle
 import torch_sparse_ext as tse
 from graphs import captured
 from layers import sparse_layer
+from memory import HAS_SEALS
 from oracle import CSR
 from waits import without_waits
 
@@ -128,4 +129,4 @@ def test_loading_the_same_pattern_keeps_a_layer_steady(emulation):
     for _ in range(2):
         with devices.launched() as names:
             x @ layer.weight()
-    assert len(names) == 1
+    assert len(names) == (1 if HAS_SEALS else 2)

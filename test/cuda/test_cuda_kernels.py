@@ -12,6 +12,7 @@ import torch_sparse_ext as tse
 from calls import as_leaf, convert
 from checks import check_masked_matmul, check_matmul, check_softmax
 from devices import launched
+from memory import HAS_SEALS
 from oracle import BLOCKED, BSC, BSR, COMPRESSED, COO, CSC, CSR, dense_of
 from strategies import NUMBERS, REAL, Case, name_of, random_values, restrided
 from torch_sparse_ext._core.formats import Format
@@ -197,7 +198,8 @@ def test_launches_on_a_known_pattern(emulation, layout, width, lengths, expected
     first, second, _ = s @ x, s @ x, s @ x
     with launched() as names:
         third = s @ x
-    assert len(names) == expected
+    has_checksum = layout == CSC and not HAS_SEALS
+    assert len(names) == expected + has_checksum
     assert torch.equal(first, second) and torch.equal(first, third)
 
 

@@ -11,6 +11,7 @@ import devices
 import oracle
 import torch_sparse_ext as tse
 from checks import check_masked_matmul, check_matmul
+from memory import HAS_SEALS
 from oracle import BSC, BSR, COMPRESSED, CSC, CSR, dense_of, wide
 from strategies import NUMBERS, REAL, Case, random_values, restrided, stridings
 
@@ -179,7 +180,7 @@ def test_the_memory_that_a_pattern_keeps(density):
         return sum(event.self_cpu_memory_usage for event in profile.events()) / len(s.values)
 
     forward = [lambda n=n: s @ torch.ones(1024, n) for n in (1, 4, 64)]
-    assert bytes_for_each_entry(forward[0]) == 0
+    assert bytes_for_each_entry(forward[0]) <= (0 if HAS_SEALS else 0.1)  # For checksums.
     kept = bytes_for_each_entry(*forward * 2)
     assert 0 < kept <= 4
     offsets = 4 * 1025 / len(s.values)
