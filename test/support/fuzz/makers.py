@@ -223,10 +223,17 @@ def index_select(rng, case):
     )
 
 
+def along_a_diagonal(first, second):
+    """Unlike torch's block_diag, this takes a batch, which a damaged shape may make."""
+    pad = torch.nn.functional.pad
+    (rows, columns), (more_rows, more_columns) = first.shape[-2:], second.shape[-2:]
+    return pad(first, (0, more_columns, 0, more_rows)) + pad(second, (columns, 0, rows, 0))
+
+
 def join(rng, case):
     dim, (other, twin) = rng.randint(-len(case.shape), 0), partner(rng, case, case.shape)
     if len(case.shape) == 2 == len(case.sparse_shape) and rng.random() < 0.5:
-        return lambda s: tse.block_diag(s, other), lambda dense, _: torch.block_diag(dense, twin)
+        return lambda s: tse.block_diag(s, other), lambda dense, _: along_a_diagonal(dense, twin)
     return lambda s: tse.cat([s, other], dim), lambda dense, stored: torch.cat([dense, twin], dim)
 
 

@@ -80,10 +80,9 @@ def check_answer(result, s, reference, others):
     if max(cells(s.shape), cells(result.shape)) <= MOST_CELLS:
         actual = oracle.wide(result) if result.layout == torch.strided else oracle.dense_of(result)
         expected = reference(oracle.dense_of(s), oracle.stored_in(s), *others)
-        expected = expected.to(result.dtype)  # Integers wrap around.
-        torch.testing.assert_close(
-            actual, oracle.wide(expected), rtol=1e-5, atol=1e-6, equal_nan=True
-        )
+        # Integers wrap around, also in the sum of a result's repeats.
+        actual, expected = (oracle.wide(each.to(result.dtype)) for each in (actual, expected))
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
 def run_round(rng):
