@@ -12,10 +12,12 @@ volatile Vector kept;
 int main(int, char** arguments) {
   constexpr int kChains = 12;
   constexpr int kSteps = 5'000'000;
+  // For some seconds: at first the threads may share a core, or other work may hold it.
+  constexpr int kAttempts = 300;
   const int threads = std::atoi(arguments[1]);
   volatile float opaque = 0.5F;
   double best = 0;
-  for (int attempt = 0; attempt < 15; ++attempt) {
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
 #pragma omp parallel num_threads(threads)
     {
