@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import devices
 import memory
 import oracle
 import torch_sparse_ext as tse
@@ -139,15 +138,15 @@ def test_one_changed_index_is_seen_wherever_it_lies(array, index_dtype):
         alias[place] -= 1
 
 
+@pytest.mark.usefixtures("emulation")
 def test_a_gpu_refuses_a_kept_transpose_of_other_indices():
-    with devices.using("emulated"):
-        r, x = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR), torch.tensor([1.0, 10])
-        alias = torch.from_dlpack(r.plain_indices)
-        assert (x @ r).tolist() == [1, 20, 0]
-        alias[0] = 2
-        with pytest.raises(RuntimeError, match=CHANGED):
-            x @ r
-        assert (x @ r.clone()).tolist() == [0, 20, 1]
+    r, x = tse.to_ragged(torch.tensor([[1.0, 0, 0], [0, 2, 0]]), CSR), torch.tensor([1.0, 10])
+    alias = torch.from_dlpack(r.plain_indices)
+    assert (x @ r).tolist() == [1, 20, 0]
+    alias[0] = 2
+    with pytest.raises(RuntimeError, match=CHANGED):
+        x @ r
+    assert (x @ r.clone()).tolist() == [0, 20, 1]
 
 
 @pytest.mark.parametrize("way", RAW)
