@@ -132,6 +132,9 @@ struct Matrices {
 enum class Check {
   None,    // They were checked in this call, or nobody else can reach them.
   Bounds,  // They were valid, and can only have changed behind their version counter.
+  // Likewise, but someone may well write to them. Bounds are enough for a kernel that takes a
+  // line's entries in any order, and another checks all. Only on a GPU.
+  AllIfOrderMatters,
   All,
 };
 
@@ -195,7 +198,7 @@ SPARSE_HD bool fits_short_plain(const SpmmTask& task) {
 struct SddmmTask {
   Element element = Element::Float;
   Compressed pattern;
-  Check check = Check::None;  // Never All.
+  Check check = Check::None;  // At most Bounds.
   int64_t copies = 1;
   int64_t block_rows = 1;
   int64_t block_columns = 1;

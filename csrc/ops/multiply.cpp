@@ -85,7 +85,8 @@ class Multiplication {
     // under graph capture, would be two more launches at every call.
     const bool checks_as_it_reads =
         pattern_.is_packed() && device_.faults_are_fatal() && !pattern_.owner().remembers();
-    if (regrouping_.is_needed() || gathers || (needs_a_pass && !checks_as_it_reads)) {
+    if (pattern_.pending_check() == Check::All &&
+        (regrouping_.is_needed() || gathers || (needs_a_pass && !checks_as_it_reads))) {
       pattern_.validate();
     }
     const Regrouped regrouped =

@@ -183,12 +183,15 @@ void PatternOwner::Visit::compare_checksums() const {
   owner_->checksums_ = sums;
 }
 
-bool PatternOwner::Visit::is_valid(int64_t width) const {
+Check PatternOwner::Visit::needed_check(int64_t width) const {
   if (!is_certain_) {
-    return false;
+    return Check::All;
   }
   const std::lock_guard lock(owner_->mutex_);
-  return owner_->valid_width_ && *owner_->valid_width_ <= width;
+  if (!owner_->valid_width_ || *owner_->valid_width_ > width) {
+    return Check::All;
+  }
+  return uncompared_ ? Check::AllIfOrderMatters : Check::Bounds;
 }
 
 void PatternOwner::Visit::note_valid(int64_t width) const {

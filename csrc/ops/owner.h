@@ -54,7 +54,8 @@ class PatternOwner final : public internals::Attachment {
     Visit(const Device& device, at::TensorList indices);
 
     bool remembers() const { return is_certain_; }
-    bool is_valid(int64_t width) const;
+    // What is left to check of indices that must be below `width`.
+    Check needed_check(int64_t width) const;
     void note_valid(int64_t width) const;
 
     // Of the pattern as it is stored, or null.

@@ -61,7 +61,7 @@ Pattern::Pattern(const Device& device, at::TensorList indices, const Format& for
   }
   is_packed ? adopt_packed(indices, *nse) : adopt_compressed(indices);
   owner_ = PatternOwner::Visit(device, indices);
-  pending_ = owner_.is_valid(compressed_.width) ? Check::Bounds : Check::All;
+  pending_ = owner_.needed_check(compressed_.width);
 }
 
 void Pattern::unpack() {
@@ -82,7 +82,7 @@ void Pattern::unpack() {
 }
 
 void Pattern::validate() {
-  if (pending_ == Check::All) {
+  if (pending_ > Check::Bounds) {
     validate_now();
   }
 }

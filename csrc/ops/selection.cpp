@@ -115,7 +115,7 @@ ops::Selected ops::select_lines(TensorList indices, SymIntArrayRef code, const T
     pattern.validate();
   }
   copy(pattern.tensors()[1].to(index_dtype), out.plain);
-  if (pattern.pending_check() == Check::All) {  // Only the lines that were taken.
+  if (pattern.pending_check() > Check::Bounds) {  // Only the lines that were taken.
     device.run(device.kernels().patterns.check_compressed, task.out, format.coalesced);
   }
   if (!has_values) {

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import memory
 import oracle
 import torch_sparse_ext as tse
-from devices import emulation, error_start
-from oracle import COMPRESSED, CSC, CSR, dense_of
+from devices import emulation, error_start, launched
+from oracle import BSR, COMPRESSED, CSC, CSR, dense_of
 from strategies import Case, every_kind, name_of
 
 RAGGED = every_kind((2, 8, 8))[5:]
@@ -147,6 +147,60 @@ def test_a_gpu_refuses_a_kept_transpose_of_other_indices():
     with pytest.raises(RuntimeError, match=CHANGED):
         x @ r
     assert (x @ r.clone()).tolist() == [0, 20, 1]
+
+
+def full(shape, blocksize=None):
+    dense = torch.randint(1, 4, shape).bfloat16()
+    return tse.to_ragged(dense, BSR if blocksize else CSR, blocksize)
+
+
+def swap_two_entries(plain, values):
+    """The matrix stays the same, but its first line is no longer sorted."""
+    for array in (plain, values):
+        array[:2] = array[:2].flip(0)
+
+
+def times_columns(r):
+    return r @ torch.ones(r.shape[1], 104, dtype=r.dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "blocksize", "use"),
+    [
+        ((24, 32), None, times_columns),
+        ((496, 32), 16, times_columns),
+        ((8, 8), None, lambda r: r + r.clone()),
+        ((8, 8), None, lambda r: r[[0, 2]]),
+        ((8, 8), None, lambda r: r[:, 1:3]),
+        ((8, 8), None, lambda r: r.diagonal()),
+        ((8, 8), None, lambda r: r.reshape(4, 16)),
+        ((8, 8), None, tse.to_sparse_coo),
+        ((8, 8), None, lambda r: tse.masked_matmul(*torch.ones(2, 8, 8, dtype=r.dtype), r)),
+    ],
+)
+def test_a_line_unsorted_through_raw_memory_is_refused(host_device, shape, blocksize, use):
+    r = full(shape, blocksize)
+    alias = torch.from_dlpack(r.plain_indices)
+    for _ in range(3):
+        r.to_dense(), use(r)
+    swap_two_entries(alias, r.values)
+    with pytest.raises(RuntimeError, match="must be sorted and unique"):
+        use(r)
+
+
+@pytest.mark.usefixtures("emulation")
+@pytest.mark.parametrize("blocksize", [None, 2, 32])
+def test_a_gpu_product_that_needs_no_order_stays_one_launch(blocksize):
+    r = full((32, 64), blocksize).float()
+    x = torch.randint(3, (64, 104)).float()
+    alias, expected = torch.from_dlpack(r.plain_indices), r.to_dense() @ x
+    for _ in range(3):
+        r @ x
+    swap_two_entries(alias, r.values)
+    with launched() as names:
+        actual = r @ x
+    assert len(names) == 1
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("way", RAW)

@@ -162,6 +162,9 @@ bool launch_bands_if_they_pay(Stream stream, const SpmmTask& task) {
                     round_up(columns, Shape::kColumns) * 2 <= columns * 3 &&
                     2 * tiles.count >= processors();
   if (pays) {
+    if (task.check == Check::AllIfOrderMatters) {  // The kernel searches the lines.
+      kernels().patterns.check_compressed(stream, pattern, /*sorted=*/true);
+    }
     launch(one_block_each(stream, tiles.count, Shape::kBlockThreads,
                           Shape::kSharedBytes + sizeof(typename Shape::Table)),
            multiply_band_tiles<T>, p, tiles, Orders::of<T>(task));
