@@ -243,6 +243,7 @@ def test_softmax_of_rows_that_outgrow_a_group(device, dtype, kind):
         )
 
 
+@pytest.mark.skipif(not HAS_SEALS, reason="the traffic would include a validation")
 @pytest.mark.parametrize(
     "case",
     [
@@ -349,7 +350,8 @@ def test_the_launches_of_a_reshape(emulation, layout, shape, launches):
     tse.reshape(s, shape)  # The pattern is now known.
     with launched() as names:
         tse.reshape(s, shape)
-    assert len(names) <= launches
+    has_validation = layout != COO and not HAS_SEALS
+    assert len(names) <= launches + has_validation
 
 
 @pytest.mark.parametrize("dtype", TILED[:2], ids=str)

@@ -11,6 +11,7 @@ import torch
 import devices
 import torch_sparse_ext as tse
 from devices import ROOT
+from memory import HAS_SEALS
 from oracle import BSR, COO, CSC, CSR
 from strategies import Case, every_kind, name_of
 from waits import without_waits
@@ -195,10 +196,11 @@ def test_an_array_operation_waits_at_most_once(emulation, case):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_launches_of_attention(emulation, dtype):
-    """The mask's bits, the tiles, and a look for NaN."""
+    """The mask's bits, the tiles, and a look for NaN. Without seals, also a validation."""
     mask, (q, k, v) = tse.window_mask(40, 40, 9), torch.randn(3, 2, 40, 64).to(dtype)
     tse.attention(q, k, v, mask)  # The pattern is now known.
-    assert counted(emulation.emulation_launches, lambda: tse.attention(q, k, v, mask)) == 3
+    launches = counted(emulation.emulation_launches, lambda: tse.attention(q, k, v, mask))
+    assert launches == (3 if HAS_SEALS else 4)
 
 
 def test_stacking_sorted_matrices_of_one_kind_needs_no_wait(emulation):

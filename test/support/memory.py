@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-HAS_SEALS = torch.__version__ >= "2.14"  # Earlier ones may lack the hook, and then need checksums.
+HAS_SEALS = torch.__version__ >= "2.14"  # Earlier ones may lack the hook, and then check more.
 
 
 def at_address(address, like):
