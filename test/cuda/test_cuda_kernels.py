@@ -243,7 +243,6 @@ def test_softmax_of_rows_that_outgrow_a_group(device, dtype, kind):
         )
 
 
-@pytest.mark.skipif(not HAS_SEALS, reason="the traffic would include a validation")
 @pytest.mark.parametrize(
     "case",
     [
@@ -253,6 +252,8 @@ def test_softmax_of_rows_that_outgrow_a_group(device, dtype, kind):
     ids=name_of,
 )
 def test_softmax_reads_a_short_row_once(emulation, case):
+    if case.layout == CSR and not HAS_SEALS:
+        pytest.skip("validating the indices reads more than the softmax does")
     s = case.but(ragged=True).build(exact=False).clone()
     check_softmax(s, -1)
     tse.softmax(s)  # The pattern is now known.

@@ -28,15 +28,9 @@ def passes(call):
     return names["sparse_ext::validate"] + checksums, names["sparse_ext::sort"]
 
 
-def always_validates(device):
-    """Without seals, a GPU validates in each call that needs sorted lines."""
-    return device != "cpu" and not HAS_SEALS
-
-
-def assert_steady(device, call):
-    checks, sorts = passes(call)
-    assert sorts == 0
-    assert checks == 0 or always_validates(device)
+def revalidations(device, calls=1):
+    """Without seals, a GPU validates again in each of the `calls` that need sorted lines."""
+    return 0 if device == "cpu" or HAS_SEALS else calls
 
 
 def stepper(layer, forward, tokens):
@@ -60,7 +54,7 @@ def test_a_steady_training_step_neither_validates_nor_sorts(device, layout, shap
     step = stepper(layer, layer, tokens)
     validations, sorts = passes(step)
     assert validations >= 1 <= sorts
-    assert_steady(device, step)
+    assert passes(step) == (revalidations(device), 0)
 
 
 def loaded(layer):
@@ -96,7 +90,7 @@ def test_so_does_that_of_any_layer_compiled_or_not(device, backend, origin):
     forward = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
     step = stepper(layer, forward, (3, 5))
     step()
-    assert_steady(device, step)
+    assert passes(step) == (revalidations(device), 0)
 
 
 @pytest.mark.parametrize("move", [torch.clone, lambda buffer: buffer])
@@ -106,7 +100,7 @@ def test_buffers_that_were_moved_through_data_are_steady_again(device, move):
     for buffer in layer.buffers():
         buffer.data = move(buffer)
     step()
-    assert_steady(device, step)
+    assert passes(step) == (revalidations(device), 0)
 
 
 def test_checkpointing_and_averaging_keep_it_steady(device):
@@ -115,7 +109,7 @@ def test_checkpointing_and_averaging_keep_it_steady(device):
     step = stepper(layer, lambda x: checkpoint(layer, x, use_reentrant=False), (3, 5))
     step()
     average.update_parameters(layer)
-    assert_steady(device, step)
+    assert passes(step) == (revalidations(device), 0)
 
 
 @pytest.mark.parametrize("case", RAGGED, ids=name_of)
@@ -140,15 +134,14 @@ def test_what_has_the_pattern_shares_its_owner(device, case):
         pytree.tree_map(lambda t: t, r),
     ]
     for other in relatives:
-        assert_steady(
-            device, lambda s=other: (s @ x, x @ s, tse.masked_matmul(x, x, s), s.to_dense())
-        )
+        counts = passes(lambda s=other: (s @ x, x @ s, tse.masked_matmul(x, x, s), s.to_dense()))
+        assert counts == (revalidations(device, calls=2), 0)
 
 
 def test_a_pattern_is_validated_once(device):
     with torch.inference_mode():
         r, x = tse.to_ragged(torch.randn(8, 8).relu(), CSR), torch.randn(8, 8)
-        checks = 3 if always_validates(device) else 1
+        checks = 1 + revalidations(device, calls=2)
         assert passes(lambda: (r @ x, tse.softmax(r), r.reshape(4, 16), r @ x)) == (checks, 0)
 
 
@@ -181,7 +174,7 @@ def test_a_kept_state_dict_costs_no_validation(device):
     layer = sparse_layer()
     step, state = stepper(layer, layer, (3, 5)), layer.state_dict()
     step()
-    assert_steady(device, step)
+    assert passes(step) == (revalidations(device), 0)
     assert state["weight.plain_indices"].data_ptr() == layer.weight.plain_indices.data_ptr()
 
 
